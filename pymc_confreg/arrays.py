@@ -1,0 +1,25 @@
+"""Small helpers for plain arrays and compiled kernels."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+
+type Array = np.ndarray[Any, np.dtype[Any]]
+
+# No "fastmath" flags that assume finite values: NaN must reach the scores, to be counted outside.
+kernel = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
+
+
+def as_names(names: str | Iterable[str] | None) -> list[str]:
+    """Read one name, several or none as a list without repeats."""
+    return [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
+
+
+def as_floats(values: Any) -> Array:
+    """Read numbers as float64. Masked entries become NaN."""
+    if np.ma.isMaskedArray(values):
+        return np.ma.filled(values.astype(float), np.nan)
+    return np.asarray(values, dtype=float)

@@ -1,0 +1,1 @@
+"""Simulate, shape, score, threshold."""

@@ -1,0 +1,107 @@
+"""Where and when trajectories leave a region."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_confreg import bounds
+from pymc_confreg.arrays import Array
+from pymc_confreg.certification.counting import count, fit_question
+from pymc_confreg.certification.evidence import all_draws
+from pymc_confreg.certification.study import Study, default_samples
+from pymc_confreg.engine.batches import Purpose, read_seed
+from pymc_confreg.engine.runner import Runner
+from pymc_confreg.errors import check_probability
+from pymc_confreg.results.certificate import miss_probability
+from pymc_confreg.simulators.protocol import Simulator
+
+
+@dataclass(frozen=True, eq=False)
+class ExitTimes:
+    """What :func:`exit_times` returns.
+
+    Attributes
+    ----------
+    distribution : Dataset
+        By variable and time, the share of trajectories in which that variable first leaves then.
+    left : DataArray
+        The share of trajectories that have left, in any variable, by each time.
+    delta : DataArray
+        The bound on that probability, at ``confidence`` for each time by itself.
+    """
+
+    distribution: xr.Dataset
+    left: xr.DataArray
+    delta: xr.DataArray
+    confidence: float
+    n_samples: int
+
+    def longest_horizon(self, prob: float) -> Any:
+        """Return the last time up to which trajectories are certified to stay inside; None if there is none.
+
+        Horizons are tested in order and the first failure ends the search, so choosing the horizon from these
+        same trajectories costs no confidence.
+        """
+        proved = self.delta.values <= miss_probability(check_probability("prob", prob))
+        steps = np.logical_and.accumulate(proved).sum()
+        return self.delta.get_index(self.delta.dims[0])[steps - 1] if steps else None
+
+
+def exit_times(
+    simulator: Simulator,
+    region: Any,
+    *,
+    confidence: float = 0.99,
+    support: Any = None,
+    given: str = "posterior",
+    n_samples: int | None = None,
+    var_names: str | Sequence[str] | None = None,
+    random_seed: Any = None,
+    cores: int | None = None,
+    executor: Any = None,
+    progressbar: bool = True,
+) -> ExitTimes:
+    """Find when trajectories first leave a region, and how long they can be certified to stay.
+
+    Parameters
+    ----------
+    simulator, region, confidence, support, given, n_samples, var_names, random_seed, cores, executor, progressbar
+        As for :func:`certify`.
+
+    Returns
+    -------
+    ExitTimes
+
+    Examples
+    --------
+    >>> coins = cr.from_function(None, lambda params, rng, size: rng.random((size, 10)))
+    >>> int(cr.exit_times(coins, cr.Band(upper=0.98), random_seed=1).longest_horizon(prob=0.93))
+    2
+    """
+    confidence = check_probability("confidence", confidence)
+    fitted = fit_question(simulator, region, var_names, (), support)
+    layout, times = fitted.layout, fitted.layout.times()
+    study = Study(
+        simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar)
+    )
+    evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
+    evidence, batch = evidence.batch(
+        simulator, layout, study.seed, Purpose.CERTIFICATION, default_samples(n_samples, 0.05, layout)
+    )
+
+    def has_left(values: Array, has_nan: bool) -> Array:
+        first = layout.first_steps(fitted.outside(values, has_nan), layout.variable, len(layout.names))
+        first = np.vstack([first, first.min(axis=0)])
+        return (first[:, None] <= np.arange(len(times))[:, None]).reshape(-1, values.shape[1])
+
+    tally, misses, worth = count(study, batch, evidence, has_left)
+    shares, worth = misses.reshape(-1, len(times)) / tally.n, worth[-len(times) :]
+    in_time = lambda values: xr.DataArray(values, [times])
+    distribution = xr.Dataset(
+        {name: in_time(np.diff(row, prepend=0)) for name, row in zip(layout.names, shares, strict=False)}
+    )
+    delta = bounds.delta(worth * (1 - shares[-1]), worth, confidence)
+    return ExitTimes(distribution, in_time(shares[-1]), in_time(delta), confidence, tally.n)

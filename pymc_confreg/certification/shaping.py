@@ -1,0 +1,217 @@
+"""The smallest region at a level: shaped on one batch, calibrated on another."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pymc_confreg.certification.calibration import Scores, calibrate
+from pymc_confreg.certification.evidence import Evidence, split_draws
+from pymc_confreg.certification.study import Study, Tally, chosen_layout, default_samples, write_certificate
+from pymc_confreg.draws import Draws
+from pymc_confreg.engine.batches import Purpose, read_seed
+from pymc_confreg.engine.runner import Runner
+from pymc_confreg.errors import ConfregError, LimitError, NotCertifiableError, check_probability
+from pymc_confreg.layout.reading import read_paths
+from pymc_confreg.regions.shapes import Shape, read_shape
+from pymc_confreg.regions.support import Support
+from pymc_confreg.results.certificate import miss_probability
+from pymc_confreg.results.fitted import FittedRegion
+from pymc_confreg.results.result import CertifiedRegion
+from pymc_confreg.simulators.protocol import Simulator
+
+MAX_SCORES = 50_000_000
+_FEWEST_DESIGN_PATHS = 10
+
+
+def confidence_region(
+    simulator: Simulator,
+    *,
+    prob: float | Sequence[float] = 0.95,
+    confidence: float = 0.99,
+    shape: str | Shape = "band",
+    side: str = "both",
+    support: Any = None,
+    given: str = "posterior",
+    n_samples: int | None = None,
+    by: str | Sequence[str] | None = None,
+    var_names: str | Sequence[str] | None = None,
+    random_seed: Any = None,
+    cores: int | None = None,
+    executor: Any = None,
+    progressbar: bool = True,
+) -> Any:
+    """Find a small region that holds whole trajectories with probability ``prob``, and certify it.
+
+    Parameters
+    ----------
+    simulator : Simulator
+    prob : float or sequence of float
+        The level. Several give nested regions, each with its own certificate.
+    confidence : float
+        The probability that the certificate is right.
+    shape : {"band", "ellipsoid", "union", "smallest", "sup-t", "rank", "bonferroni", "envelope"} or callable
+        A callable gets a :class:`Design` and returns a :class:`Region`. Discrete states always get sets.
+    side : {"both", "lower", "upper"}
+        The edges to find; ``"upper"`` gives a ceiling alone.
+    support : (low, high), or a mapping of such pairs by variable, optional
+        A value past a limit stands for that limit. Values are clipped before scoring, never in the dynamics.
+    given : {"posterior", "draws"}
+        ``"posterior"`` allows for the draws being few and dependent. ``"draws"`` certifies the stored draws.
+    n_samples : int, optional
+        The trajectories to calibrate on. The default leaves the width within about 2% of its limit.
+    by : str or sequence of str, optional
+        Dimensions whose groups each get a guarantee of their own.
+    var_names : str or sequence of str, optional
+        The simulator's variables to cover, jointly.
+    random_seed : int or Generator, optional
+        Equal seeds give bit-identical results, on any number of cores or workers.
+    cores : int, optional
+        Threads; all cores by default.
+    executor : distributed.Client or concurrent.futures.Executor, optional
+        Run there instead.
+    progressbar : bool
+        Show a bar on runs longer than two seconds.
+
+    Returns
+    -------
+    CertifiedRegion, or a list of them if ``prob`` is a sequence
+
+    Raises
+    ------
+    NotCertifiableError
+        If the chains have not converged, or the draws or finite trajectories are too few for the level.
+
+    Examples
+    --------
+    >>> noise = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 20)))
+    >>> round(cr.confidence_region(noise, prob=0.9, random_seed=1).size, 1)
+    5.6
+    """
+    probs = [
+        check_probability("prob", level)
+        for level in np.ravel(np.array(prob, dtype=object)).tolist() or [None]
+    ]
+    deltas, confidence = (
+        [miss_probability(level) for level in probs],
+        check_probability("confidence", confidence),
+    )
+    fit_shape, layout = read_shape(shape, side), chosen_layout(simulator, var_names, by)
+    study = Study(
+        simulator,
+        layout,
+        Support.read(layout, support),
+        read_seed(random_seed),
+        Runner(cores, executor, progressbar),
+    )
+
+    design_pool, evidence = split_draws(simulator, layout, given, study.seed)
+    n = (
+        evidence.grid.size
+        if evidence.stored and n_samples is None
+        else default_samples(n_samples, min(deltas), layout)
+    )
+    evidence, batch = evidence.batch(simulator, layout, study.seed, Purpose.CALIBRATION, n)
+    total_draws = simulator.draws.grid.size if simulator.draws else 1
+    best_case = (
+        batch.n if evidence.ess is None else evidence.calibration_size(batch.n, min(deltas), confidence)
+    )
+    evidence.require(float(best_case), batch.n, min(deltas), confidence, total_draws)
+    if evidence.stored and len(design_pool) < _FEWEST_DESIGN_PATHS:
+        raise NotCertifiableError(
+            f"Shaping a region takes at least {4 * _FEWEST_DESIGN_PATHS} stored paths. Bring more."
+        )
+    n_kept = int(max(deltas) * batch.n) + 1
+    if n_kept * layout.n_groups * len(layout.names) > MAX_SCORES:
+        raise LimitError(
+            f"Calibration would keep over {MAX_SCORES:,} scores. Lower n_samples, or use fewer groups in by."
+        )
+
+    design = study.design(design_pool, min(deltas), side)
+    family, previews = fit_shape(design), study.previews(design, probs)
+    del design
+
+    tally, kept = Tally(), []
+    with study.blocks(batch, lambda *block: Scores.of(family, layout, *block).worst(n_kept)) as blocks:
+        held = 0
+        for counts, scores in blocks:
+            tally.add(counts)
+            kept.append(scores)
+            held += scores.numbers.shape[1]
+            if held > 2 * n_kept + 1000:
+                kept, held = [Scores.join(kept).worst(n_kept)], n_kept
+    scores = Scores.join(kept)
+
+    spent = simulator.draws.fingerprints() if simulator.draws else {}
+    name = shape if isinstance(shape, str) else getattr(shape, "__name__", "custom")
+    results, threshold = {}, np.array(-np.inf)
+    for i in np.argsort(probs):
+        threshold, figures = calibrate(
+            scores, tally, evidence, deltas[i], confidence, total_draws, least=threshold
+        )
+        region = FittedRegion(name, layout, family.at(threshold[layout.group]), study.support, spent)
+        certificate = study.certificate(
+            evidence, tally, i, figures, confidence=confidence, method="clopper-pearson", prob=probs[i]
+        )
+        results[i] = CertifiedRegion(region, certificate, previews[i])
+    return [results[i] for i in range(len(probs))] if np.ndim(prob) else results[0]
+
+
+def recalibrate(
+    result: CertifiedRegion, paths: Any, *, prob: float | None = None, confidence: float | None = None
+) -> CertifiedRegion:
+    """Rescale a region on real trajectories, for a claim that holds even if the model is wrong.
+
+    Parameters
+    ----------
+    result : CertifiedRegion
+    paths : Dataset, DataArray, DataFrame, array_like or mapping
+        Independent whole trajectories that the fit never saw, as for :meth:`CertifiedRegion.contains`.
+        Overlapping windows of one series are not independent.
+    prob, confidence : float, optional
+        By default those of ``result``.
+
+    Returns
+    -------
+    CertifiedRegion
+
+    Raises
+    ------
+    NotCertifiableError
+        If the trajectories are too few. The message says how many more are needed.
+
+    Examples
+    --------
+    >>> model = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 10)))
+    >>> result = cr.confidence_region(model, random_seed=1)
+    >>> real = 2 * np.random.default_rng(2).normal(size=(2000, 10))
+    >>> round(cr.recalibrate(result, real).size / result.size)
+    2
+    """
+    old, layout = result.region, result.region.layout
+    prob = check_probability(
+        "prob", (result.certificate.prob or result.preview.prob) if prob is None else prob
+    )
+    confidence = check_probability("confidence", result.confidence if confidence is None else confidence)
+    values, counter = read_paths(layout, paths)
+    if "draw" in counter.coords or "draw" in counter.dims:
+        raise ConfregError(
+            "These paths have a 'draw', so they come from a posterior. recalibrate takes real trajectories."
+        )
+    values, nonfinite, clipped = old.support.screen(values)
+    tally, numbers = Tally(counter.size, nonfinite, clipped), np.arange(counter.size)
+    evidence = Evidence("data", numbers[None], stored=True)
+    scores = Scores.of(old.geometry, layout, values, numbers, nonfinite > 0)
+    threshold, figures = calibrate(scores, tally, evidence, miss_probability(prob), confidence, tally.n)
+    real = Draws(
+        np.zeros(1), numbers, {name: values[rows].T for name, rows in layout.rows.items()}
+    ).fingerprints()
+    spent = {name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()}
+    region = replace(
+        old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent}
+    )
+    certificate = write_certificate(
+        layout, evidence, tally, figures, confidence=confidence, method="clopper-pearson", prob=prob
+    )
+    return CertifiedRegion(region, certificate, result.preview)

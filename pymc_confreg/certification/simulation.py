@@ -1,0 +1,74 @@
+"""Trajectories to look at."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_confreg.certification.study import chosen_layout
+from pymc_confreg.engine.batches import Batch, Purpose, read_seed, stream
+from pymc_confreg.engine.runner import Runner
+from pymc_confreg.errors import ConfregError, LimitError, check_count
+from pymc_confreg.simulators.protocol import Simulator
+
+MAX_VALUES = 500_000_000
+
+
+def simulate(
+    simulator: Simulator,
+    n_samples: int,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    random_seed: Any = None,
+    cores: int | None = None,
+    executor: Any = None,
+    progressbar: bool = True,
+) -> xr.Dataset:
+    """Make trajectories, using all posterior draws equally often, in a random order.
+
+    Parameters
+    ----------
+    simulator : Simulator
+    n_samples : int
+        How many. Together they may have up to 500 million values (4 GB).
+    var_names, random_seed, cores, executor, progressbar
+        As for :func:`confidence_region`.
+
+    Returns
+    -------
+    Dataset
+        With a leading ``sample`` dimension, labelled with each trajectory's ``chain`` and ``draw``.
+
+    Examples
+    --------
+    >>> noise = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 20)))
+    >>> dict(cr.simulate(noise, 100, random_seed=1).sizes)
+    {'sample': 100, 'time': 20}
+    """
+    layout, n = chosen_layout(simulator, var_names, everything=True), check_count("n_samples", n_samples)
+    if n * layout.size > MAX_VALUES:
+        raise LimitError(
+            f"{n:,} trajectories of {layout.size:,} values take {n * layout.size * 8e-9:.3g} GB; the limit is 4 GB. "
+            "Ask for fewer. certify and confidence_region keep no trajectories, and take any number."
+        )
+    seed, draws = read_seed(random_seed), simulator.draws
+    pool = stream(seed, Purpose.ORDER).permutation(draws.grid.size if draws else 1)
+    if draws and draws.stored:
+        if n > len(pool):
+            raise ConfregError(
+                f"There are {len(pool):,} stored paths, and each is used once. Lower n_samples."
+            )
+        pool = np.sort(pool[:n])
+    values = Runner(cores, executor, progressbar).collect(
+        Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool)
+    )
+    paths = layout.dataset(values, "sample")
+    for name in layout.names:
+        paths[name].attrs = {key: v for key, v in layout.outputs[name].attrs.items() if key != "on_request"}
+        if layout.outputs[name].dtype.kind in "biu" and np.isfinite(paths[name]).all():
+            paths[name] = paths[name].astype(int)
+    if draws is None:
+        return paths
+    chain, draw = np.divmod(pool[np.arange(n) % len(pool)], len(draws.draw))
+    return paths.assign_coords(chain=("sample", draws.chain[chain]), draw=("sample", draws.draw[draw]))

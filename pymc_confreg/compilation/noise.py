@@ -1,0 +1,151 @@
+"""Random variables in lowered graphs.
+
+Where a law is a fixed function of standard noise it is written that way. The noise can then be drawn for all
+steps at once, and a time step is plain arithmetic.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.graph import Value, apply, check_size, elementwise, guard
+from pymc_confreg.compilation.normals import standard_normal
+
+
+@dataclass
+class Draw(ops.Operation):
+    """Independent draws of shape ``size``. Each input has the axes of ``size``, then its own.
+
+    ``sampler(rng, *parameters, size)`` has NumPy's broadcasting, unless ``one_by_one``; None is a standard
+    normal. A lane whose parameters the sampler rejects is NaN.
+    """
+
+    size: tuple[int, ...]
+    sampler: Callable[..., Array] | None = None
+    dtypes: tuple[str, ...] = ()
+    core_shape: tuple[int, ...] = ()
+    one_by_one: bool = False
+    random = True
+
+    def __call__(self, rng: np.random.Generator, lanes: int, *parameters: Array) -> Array:
+        """Draw."""
+        check_size(self.size)
+        if self.sampler is None:
+            return standard_normal(rng, (*self.size, lanes))
+        if not parameters and not self.one_by_one:
+            return self.sampler(rng, size=(*self.size, lanes)).astype(float, copy=False)
+        by_lane = [np.moveaxis(parameter, -1, 0) for parameter in parameters]
+        sound = np.ones(lanes, dtype=bool)
+        for parameter in by_lane:
+            sound &= ~np.isnan(parameter).reshape(len(parameter), -1).any(axis=1)
+        drawn = np.full((lanes, *self.size, *self.core_shape), np.nan)
+        pending = [np.flatnonzero(sound)] if sound.any() else []
+        while pending:
+            chosen = pending.pop()
+            typed = [
+                (p if len(p) in (1, len(chosen)) else p[chosen]).astype(dtype, copy=False)
+                for p, dtype in zip(by_lane, self.dtypes, strict=True)
+            ]
+            if self.one_by_one:
+                for i, lane in enumerate(chosen):
+                    drawn[lane] = self.sampler(rng, *(p[i % len(p), ...] for p in typed), self.size or None)
+                continue
+            try:
+                drawn[chosen] = self.sampler(rng, *typed, (len(chosen), *self.size))
+            except ValueError:
+                pending.extend(np.array_split(chosen, 2) if len(chosen) > 1 else [])
+        return np.moveaxis(drawn, 0, -1)
+
+
+@dataclass
+class Rejection:
+    """A sampler held between limits by drawing again. Its last two parameters are the limits."""
+
+    sampler: Callable[..., Array]
+    attempts: int
+
+    def __call__(self, rng: np.random.Generator, *arguments: Any) -> Array:
+        """Draw; NaN where no attempt fell between the limits."""
+        *parameters, low, high = (np.broadcast_to(a, arguments[-1]).ravel() for a in arguments[:-1])
+        drawn, pending = np.full(low.size, np.nan), np.arange(low.size)
+        for _ in range(self.attempts):
+            trial = self.sampler(rng, *(p[pending] for p in parameters), pending.shape)
+            fits = (trial >= low[pending]) & (trial <= high[pending])
+            drawn[pending[fits]] = trial[fits]
+            pending = pending[~fits]
+            if not pending.size:
+                break
+        return drawn.reshape(arguments[-1])
+
+
+def normal(size: Sequence[int]) -> Value:
+    """Add standard normal noise to the graph."""
+    return apply(Draw(tuple(size)))
+
+
+def uniform(size: Sequence[int]) -> Value:
+    """Add noise uniform on [0, 1) to the graph."""
+    return _standard(np.random.Generator.random, size)
+
+
+def _standard(method: Callable[..., Array], size: Sequence[int], *shapes: Value) -> Value:
+    return apply(Draw(tuple(size), method, ("float64",) * len(shapes)), *shapes)
+
+
+def categorical(size: Sequence[int], p: Value) -> Value:
+    """Draw the index of a category by inverting the running sum of ``p``."""
+    last = len(p.shape) - 1
+    running = apply(ops.Accumulate(np.add, last), p)
+    level = uniform(size).expand(-1) * running.take(slice(-1, None))
+    passed = elementwise(np.where, elementwise(np.less_equal, running.take(slice(None, -1)), level), 1.0, 0.0)
+    sound = elementwise(np.greater_equal, apply(ops.Reduce(np.minimum, (last,)), p), 0.0)
+    return guard(apply(ops.Reduce(np.add, (len(size),)), passed), sound)
+
+
+def _bernoulli(size: Sequence[int], p: Value) -> Value:
+    drawn = elementwise(np.where, elementwise(np.less, uniform(size), p), 1.0, 0.0)
+    return guard(drawn, elementwise(np.less_equal, elementwise(np.abs, p - 0.5), 0.5))
+
+
+def _matrix_root(covariance: Array) -> Array:
+    """Return R with R Rᵀ = covariance, singular ones included; NaN for what is no covariance."""
+    finite = np.isfinite(covariance).all(axis=(-2, -1), keepdims=True)
+    covariance = np.where(finite, covariance, 0.0)
+    # Scaling first keeps small variances exact beside large ones.
+    scale = np.sqrt(np.abs(np.diagonal(covariance, axis1=-2, axis2=-1)))[..., None]
+    values, vectors = np.linalg.eigh(covariance / np.maximum(scale * scale.swapaxes(-1, -2), 1e-300))
+    sound = finite & (values[..., None, :1] > -1e-8)
+    return np.where(sound, scale * vectors * np.sqrt(values.clip(min=0))[..., None, :], np.nan)
+
+
+def _multivariate_normal(size: Sequence[int], mean: Value, covariance: Value) -> Value:
+    root = apply(ops.Stacked(_matrix_root), covariance)
+    return mean + apply(ops.MatMul(), root, normal((*size, covariance.shape[-1], 1))).take(0)
+
+
+def _shifted(method: Callable[..., Array]) -> Callable[..., Value]:
+    return lambda size, *given: given[-2] + given[-1] * _standard(method, size, *given[:-2])
+
+
+_Rng = np.random.Generator
+# By the name of PyTensor's random variable: (size, *parameters) -> value.
+FROM_STANDARD_NOISE: dict[str, Callable[..., Value]] = {
+    "normal": lambda size, loc, scale: loc + scale * normal(size),
+    "halfnormal": lambda size, loc, scale: loc + scale * elementwise(np.abs, normal(size)),
+    "lognormal": lambda size, loc, scale: elementwise(np.exp, loc + scale * normal(size)),
+    "uniform": lambda size, low, high: low + (high - low) * uniform(size),
+    "exponential": lambda size, scale: scale * _standard(_Rng.standard_exponential, size),
+    "gamma": lambda size, shape, scale: scale * _standard(_Rng.standard_gamma, size, shape),
+    "t": _shifted(_Rng.standard_t),
+    "cauchy": _shifted(_Rng.standard_cauchy),
+    "laplace": _shifted(_Rng.laplace),
+    "logistic": _shifted(_Rng.logistic),
+    "gumbel": _shifted(_Rng.gumbel),
+    "bernoulli": _bernoulli,
+    "categorical": categorical,
+    "multivariate_normal": _multivariate_normal,
+}

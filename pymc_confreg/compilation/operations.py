@@ -1,0 +1,218 @@
+"""The operations of a lowered graph, each on arrays whose last axis is the lanes.
+
+Whole numbers that vary are held as floats, so that a broken trajectory can carry NaN to the end.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pymc_confreg.arrays import Array
+
+
+class Operation:
+    """Computes one array from others."""
+
+    random = False
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Apply to arrays with lanes. A random operation first gets a generator and the number of lanes."""
+        raise NotImplementedError
+
+
+def widest(arrays: Sequence[Array]) -> int:
+    """Count the lanes that some arrays have together."""
+    return max((array.shape[-1] for array in arrays), default=1)
+
+
+def spread(array: Array, lanes: int) -> Array:
+    """View an array as having ``lanes`` lanes."""
+    return array if array.shape[-1] == lanes else np.broadcast_to(array, (*array.shape[:-1], lanes))
+
+
+@dataclass
+class Map(Operation):
+    """An elementwise function. ``name`` is NumPy's or SciPy's for it."""
+
+    name: str
+    function: Callable[..., Array]
+
+    def __call__(self, *inputs: Array) -> Array:
+        """Apply it."""
+        return self.function(*inputs)
+
+
+@dataclass
+class Shuffle(Operation):
+    """Reorder axes, add them ("x") and drop those of length 1."""
+
+    order: tuple[Any, ...]
+
+    def __call__(self, x: Array) -> Array:
+        """Apply it."""
+        kept = [axis for axis in self.order if axis != "x"]
+        dropped = [axis for axis in range(x.ndim - 1) if axis not in kept]
+        shape = [1 if axis == "x" else x.shape[axis] for axis in self.order]
+        return x.transpose(*kept, *dropped, -1).reshape(*shape, x.shape[-1])
+
+
+@dataclass
+class Reshape(Operation):
+    """Give another shape."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, x: Array) -> Array:
+        """Apply it."""
+        return x.reshape(*self.shape, x.shape[-1])
+
+
+@dataclass
+class Broadcast(Operation):
+    """Repeat up to a shape."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, x: Array) -> Array:
+        """Apply it."""
+        return np.broadcast_to(x, (*self.shape, x.shape[-1]))
+
+
+@dataclass
+class Range(Operation):
+    """Evenly spaced numbers. Unlike a constant, they can be continued in time."""
+
+    start: float
+    step: float
+    count: int
+
+    def __call__(self) -> Array:
+        """Make them."""
+        return (self.start + self.step * np.arange(self.count))[:, None]
+
+
+@dataclass
+class Join(Operation):
+    """Concatenate."""
+
+    axis: int
+
+    def __call__(self, *parts: Array) -> Array:
+        """Apply it."""
+        return np.concatenate([spread(part, widest(parts)) for part in parts], self.axis)
+
+
+@dataclass
+class Index(Operation):
+    """NumPy's indexing. ``pattern`` has slices, and None where the next input is the index."""
+
+    pattern: tuple[slice | None, ...]
+
+    def key(self, indices: Sequence[Any]) -> tuple[Any, ...]:
+        """Fill the pattern."""
+        remaining = iter(indices)
+        return tuple(next(remaining) if entry is None else entry for entry in self.pattern)
+
+    @property
+    def position(self) -> int:
+        """The axis of the result at which the axes of the indices begin."""
+        places = [i for i, entry in enumerate(self.pattern) if entry is None]
+        return places[0] if places and places[-1] - places[0] == len(places) - 1 else 0
+
+    def __call__(self, x: Array, *indices: Array) -> Array:
+        """Apply it."""
+        if widest(indices) == 1 and not any(np.isnan(index).any() for index in indices):
+            return x[self.key([index[..., 0].astype(int)[()] for index in indices])]
+        broken = np.isnan(sum(indices))
+        whole = [np.nan_to_num(index).astype(int) for index in indices]
+        picked = np.moveaxis(x, -1, 0)[(np.arange(x.shape[-1]), *self.key(whole))]
+        depth = broken.ndim - 1
+        if broken.any():
+            picked = np.where(
+                broken.reshape(broken.shape + (1,) * (picked.ndim - broken.ndim)), np.nan, picked
+            )
+        return np.moveaxis(picked, range(depth + 1), [*range(self.position, self.position + depth), -1])
+
+
+@dataclass
+class Update(Operation):
+    """Set, or add to, the entries at fixed indices."""
+
+    key: tuple[Any, ...]
+    add: bool
+
+    def __call__(self, x: Array, new: Array) -> Array:
+        """Apply it."""
+        updated = spread(x, widest([x, new])).astype(np.result_type(x, new))
+        if self.add:
+            np.add.at(updated, self.key, new)
+        else:
+            updated[self.key] = new
+        return updated
+
+
+@dataclass
+class Reduce(Operation):
+    """Fold some axes with a ufunc."""
+
+    ufunc: np.ufunc
+    axes: tuple[int, ...]
+
+    def __call__(self, x: Array) -> Array:
+        """Apply it."""
+        return self.ufunc.reduce(x, axis=self.axes)
+
+
+@dataclass
+class Accumulate(Operation):
+    """Running sum or product."""
+
+    ufunc: np.ufunc
+    axis: int
+
+    def __call__(self, x: Array) -> Array:
+        """Apply it."""
+        x = np.moveaxis(x.astype(int) if x.dtype == bool else x, self.axis, 0)
+        if x.size < 256 * len(x):
+            return np.moveaxis(self.ufunc.accumulate(x), 0, self.axis)
+        # NumPy's own loop runs along the slow axis; row by row is several times faster.
+        running = x.copy()
+        for i in range(1, len(x)):
+            self.ufunc(running[i - 1], running[i], out=running[i])
+        return np.moveaxis(running, 0, self.axis)
+
+
+class MatMul(Operation):
+    """Product of (stacks of) matrices."""
+
+    def __call__(self, a: Array, b: Array) -> Array:
+        """Apply it."""
+        if a.ndim == 3 and a.shape[-1] == 1 and b.ndim == 3:
+            return (a[..., 0] @ b.reshape(len(b), -1)).reshape(len(a), *b.shape[1:])
+        if b.ndim == 3 and b.shape[-1] == 1:
+            return b[..., 0].T @ a
+        return np.einsum("...ikl,...kjl->...ijl", a, b)
+
+
+@dataclass
+class Stacked(Operation):
+    """A NumPy function that takes stacks, given the lanes as its first axis."""
+
+    function: Callable[..., Array]
+
+    def __call__(self, *inputs: Array) -> Array:
+        """Apply it."""
+        return np.moveaxis(self.function(*(np.moveaxis(x, -1, 0) for x in inputs)), 0, -1)
+
+
+@dataclass
+class Pick(Operation):
+    """One result of an operation that has several."""
+
+    which: int
+
+    def __call__(self, results: Sequence[Array]) -> Array:
+        """Apply it."""
+        return results[self.which]

@@ -1,0 +1,177 @@
+"""The loop over time: Algorithm 1 of Lederer et al. (2020) for a block of lanes."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, apply, check_size, placeholder
+from pymc_confreg.compilation.machine import call_step
+from pymc_confreg.compilation.noise import Draw
+from pymc_confreg.compilation.scalar import NotUnrollableError, compile_step, unroll
+from pymc_confreg.errors import ModelError
+
+_WIDTH = 128
+
+type Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+
+
+def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps: int) -> list[Value]:
+    """Add a loop to the graph, and return its outputs with time first.
+
+    ``step(states, items)`` gets the states and one item of each sequence. It returns the next states and this
+    step's outputs. Noise that it makes is new at every step; values made earlier stay fixed along the path.
+    """
+    first = placeholder(np.empty(0)).serial
+    states = [placeholder(value.probe) for value in start]
+    items = [placeholder(value.probe[0]) for value in sequences]
+    following, outputs = step(list(states), list(items))
+    for before, after in zip(states, following, strict=True):
+        if before.shape != after.shape:
+            raise ModelError(
+                f"A state of shape {before.shape} has shape {after.shape} one step later. "
+                "Give the start the shape that the transition returns."
+            )
+    results, sequences = [*following, *outputs], list(sequences)
+    moving, fixed, body = {*states, *items}, {}, []
+    for value in ancestors(results, lambda value: value.serial < first):
+        if value.serial < first or value.operation is None:
+            continue
+        depends = not moving.isdisjoint(value.inputs)
+        if isinstance(value.operation, Draw) and not (depends or value.operation.one_by_one):
+            for_all_steps = dataclasses.replace(value.operation, size=(steps, *value.operation.size))
+            sequences.append(apply(for_all_steps, *(source.expand(0) for source in value.inputs)))
+            items.append(value)
+        elif depends or value.operation.random:
+            body.append(value)
+        else:
+            continue
+        moving.add(value)
+    for value in [*results, *(source for value in body for source in value.inputs)]:
+        if value not in moving and (value.varies != Varies.NEVER or value.size > 1):
+            fixed[value] = None
+    for value in outputs:
+        check_size((steps, *value.shape))
+    loop = Loop([states, list(fixed), items], results, body, steps)
+    inputs = [*start, *fixed, *sequences]
+    probe = tuple(np.broadcast_to(value.probe, (steps, *value.probe.shape)) for value in outputs)
+    varies = Varies.BY_TRAJECTORY if loop.random else max(value.varies for value in inputs)
+    # Only a constant's probe has to be exact; for the rest, running the loop now would be wasted.
+    together = apply(loop, *inputs) if varies == Varies.NEVER else Value(probe, varies, loop, inputs)
+    return [apply(ops.Pick(i), together) for i in range(len(outputs))]
+
+
+class Loop(ops.Operation):
+    """Runs a step many times: as scalar code if it is small enough, else with NumPy."""
+
+    def __init__(
+        self, inputs: list[list[Value]], results: list[Value], body: list[Value], steps: int
+    ) -> None:
+        flat = [value for kind in inputs for value in kind]
+        self.counts, self.steps = [len(kind) for kind in inputs], steps
+        self.program = Program(flat, results)
+        self.random = any(step[0].random for step in self.program.steps)
+        self.output_shapes = [value.shape for value in results[len(inputs[0]) :]]
+        self.origins = [_origin(i, inputs[0], results) for i in range(len(inputs[0]))]
+        # Series that do not interact, such as a panel's, are just more lanes of one scalar step.
+        separate = all(isinstance(value.operation, ops.Map) for value in body)
+        shapes = {value.shape for value in [*results, *body]} if separate else set()
+        self.series = shapes.pop() if len(shapes) == 1 else None
+        self.source = None
+        with contextlib.suppress(NotUnrollableError):
+            self.source = unroll(self.program, [v.shape if self.series is None else () for v in flat], _WIDTH)
+
+    def __call__(self, *inputs: Array) -> tuple[Array, ...]:
+        """Run all steps."""
+        rng, lanes, inputs = (*inputs[:2], inputs[2:]) if self.random else (None, ops.widest(inputs), inputs)
+        n_states, n_fixed, _ = self.counts
+        held, sequences = (
+            inputs[: n_states + n_fixed],
+            [s[: self.steps] for s in inputs[n_states + n_fixed :]],
+        )
+        if self.source is not None and lanes * math.prod(self.series or ()) > 1:
+            return self._run_compiled(self.source, held, sequences, int(lanes))
+        outputs = tuple(np.empty((self.steps, *shape, lanes)) for shape in self.output_shapes)
+        states = list(held[:n_states])
+        for t in range(self.steps):
+            results = self.program([*states, *held[n_states:], *(s[t] for s in sequences)], rng, int(lanes))
+            states = results[:n_states]
+            for output, result in zip(outputs, results[n_states:], strict=True):
+                output[t] = result
+        return outputs
+
+    def _run_compiled(
+        self, source: str, held: Sequence[Array], sequences: Sequence[Array], lanes: int
+    ) -> tuple[Array, ...]:
+        columns = lanes * math.prod(self.series or ())
+
+        def rows(array: Array) -> Array:
+            """Shape (time, ..., lanes) as (time, rows, columns)."""
+            shape = array.shape[1:-1] if self.series is None else self.series
+            padded = array.reshape(len(array), *[1] * (len(shape) + 2 - array.ndim), *array.shape[1:])
+            return np.broadcast_to(padded, (len(array), *shape, lanes)).reshape(len(array), -1, columns)
+
+        def packed(parts: list[Array], times: int) -> Array:
+            joined = (
+                parts[0] if len(parts) == 1 else np.concatenate([np.empty((times, 0, columns)), *parts], 1)
+            )
+            view = np.ascontiguousarray(joined, dtype=float).view()
+            view.flags.writeable = False
+            return view
+
+        held_rows = [rows(array[None]) for array in held]
+        sizes = [math.prod(shape) if self.series is None else 1 for shape in self.output_shapes]
+        outputs = np.empty((self.steps, sum(sizes), columns))
+        step = compile_step(source)
+        n_states = sum(part.shape[1] for part in held_rows[: self.counts[0]])
+        _roll(
+            step.address,
+            packed(held_rows, 1)[0],
+            n_states,
+            packed([*map(rows, sequences)], self.steps),
+            outputs,
+        )
+        parts = np.split(outputs, np.cumsum(sizes)[:-1], axis=1)
+        return tuple(p.reshape(self.steps, *s, lanes) for p, s in zip(parts, self.output_shapes, strict=True))
+
+
+def _origin(state: int, states: list[Value], results: list[Value]) -> tuple[int, int] | None:
+    """Find the output that a state repeats, and at what lag, so that the loop can be resumed."""
+    outputs = results[len(states) :]
+    for lag in range(len(states)):
+        if results[state] in outputs:
+            return outputs.index(results[state]), lag
+        if results[state] not in states:
+            break
+        state = states.index(results[state])
+    return None
+
+
+@kernel
+def _roll(step: int, held: Array, n_states: int, sequences: Array, outputs: Array) -> None:
+    """Take one tile of lanes at a time through all steps, so that its state stays in the cache."""
+    n_held, n_items, n_outputs = len(held), sequences.shape[1], outputs.shape[1]
+    following = n_held + n_items
+    work = np.ones((following + n_states + n_outputs, _WIDTH))
+    for first in range(0, outputs.shape[2], _WIDTH):
+        count = min(_WIDTH, outputs.shape[2] - first)
+        for i in range(n_held):
+            _copy(held[i, first:], work[i], count)
+        for t in range(len(outputs)):
+            for i in range(n_items):
+                _copy(sequences[t, i, first:], work[n_held + i], count)
+            call_step(step, work)
+            for i in range(n_states):
+                _copy(work[following + i], work[i], count)
+            for i in range(n_outputs):
+                _copy(work[following + n_states + i], outputs[t, i, first:], count)
+
+
+@kernel(inline="always")
+def _copy(source: Array, target: Array, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]

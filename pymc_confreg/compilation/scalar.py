@@ -1,0 +1,161 @@
+"""Unrolling a small program to scalar code, compiled for a tile of lanes.
+
+The code is a C function of one array, in which row i, of ``width`` lanes, is input or output number i.
+Its text holds only numbers and our own names, never a user's.
+"""
+
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor
+from pytensor.link.numba.cache import compile_numba_function_src
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.compilation import machine
+from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.graph import Program
+
+# Past this, numba takes longer to compile than a default run takes in NumPy.
+MAX_STATEMENTS = 600
+
+_COMPARISONS = {"less": "<", "greater": ">", "less_equal": "<=", "greater_equal": ">=", "equal": "=="}
+_UNARY = "sqrt log log1p log2 log10 expm1 sin cos tan arcsin arccos arctan sinh cosh arcsinh arctanh"
+_UNARY += " absolute sign floor ceil trunc rint"
+_TEMPLATES = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "floor_divide": "{} // {}",
+    "remainder": "{} % {}",
+    "power": "{} ** {}",
+    "negative": "-{}",
+    "square": "{0} * {0}",
+    "reciprocal": "1.0 / {}",
+    "exp": "exp({})",
+    "tanh": "tanh({})",
+    "expit": "1.0 / (1.0 + exp(-{}))",
+    "softplus": "np.logaddexp(0.0, {})",
+    "erf": "math.erf({})",
+    "erfc": "math.erfc({})",
+    "where": "select({}, {}, {})",
+    "not_equal": "np.float64({} != {})",
+    "logical_and": "np.float64(({} != 0) & ({} != 0))",
+    "logical_or": "np.float64(({} != 0) | ({} != 0))",
+    "logical_not": "np.float64({} == 0)",
+    "as_float": "{}",
+    **{name: f"np.float64({{}} {sign} {{}})" for name, sign in _COMPARISONS.items()},
+    **{name: f"np.{name}({{}})" for name in _UNARY.split()},
+    **{name: f"np.{name}({{}}, {{}})" for name in ("maximum", "minimum", "arctan2")},
+}
+_REARRANGING = (ops.Shuffle, ops.Reshape, ops.Broadcast, ops.Join, ops.Update, ops.Accumulate, ops.MatMul)
+
+
+class NotUnrollableError(Exception):
+    """The program is too large for scalar code, or has an operation that has none."""
+
+
+class Symbol:
+    """A scalar that the generated code will hold."""
+
+    def __init__(self, tape: "Tape", name: str) -> None:
+        self.tape, self.name = tape, name
+
+    def __add__(self, other: Any) -> Any:
+        return self.tape.emit("add", self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return self.tape.emit("multiply", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Tape:
+    """The statements written so far, each once."""
+
+    def __init__(self, most: int) -> None:
+        self.statements: dict[str, Symbol] = {}
+        self.most = most
+
+    def assign(self, expression: str) -> Symbol:
+        """Name an expression."""
+        if len(self.statements) > self.most:
+            raise NotUnrollableError
+        return self.statements.setdefault(expression, Symbol(self, f"v{len(self.statements)}"))
+
+    def emit(self, name: str, *arguments: Any) -> Any:
+        """Write one scalar operation, unless it changes nothing."""
+        if name not in _TEMPLATES:
+            raise NotUnrollableError
+        for fixed, other in (arguments, arguments[::-1]) if name in ("add", "multiply") else ():
+            if not isinstance(fixed, Symbol) and fixed == (name == "multiply"):
+                return other
+        if name == "power" and not isinstance(arguments[1], Symbol) and arguments[1] in range(1, 9):
+            return functools.reduce(lambda a, b: a * b, [arguments[0]] * int(arguments[1]))
+        return self.assign(_TEMPLATES[name].format(*map(_text, arguments)))
+
+    def run(self, operation: ops.Operation, *arrays: Array) -> Array:
+        """Apply an operation to arrays of symbols and numbers."""
+        if isinstance(operation, ops.Map):
+            return self._elementwise(operation.name, operation.function, len(arrays))(*arrays)
+        if isinstance(operation, ops.Reduce) and all(arrays[0].shape):
+            folded, pair = arrays[0], self._elementwise(operation.ufunc.__name__, operation.ufunc, 2)
+            for axis in sorted(operation.axes, reverse=True):
+                folded = pair.reduce(folded, axis=axis)
+            return folded
+        if isinstance(operation, ops.Index) and all(index.dtype != object for index in arrays[1:]):
+            return operation(*arrays)
+        if isinstance(operation, _REARRANGING):
+            return operation(*(array.astype(object) for array in arrays))
+        raise NotUnrollableError
+
+    def _elementwise(self, name: str, function: Any, count: int) -> np.ufunc:
+        def one(*arguments: Any) -> Any:
+            if any(isinstance(argument, Symbol) for argument in arguments):
+                return self.emit(name, *arguments)
+            return float(function(*map(np.float64, arguments)))
+
+        return np.frompyfunc(one, count, 1)
+
+
+def _text(item: Any) -> str:
+    return item.name if isinstance(item, Symbol) else f"({float(item)!r})"
+
+
+def unroll(program: Program, shapes: Sequence[Sequence[int]], width: int, most: int = MAX_STATEMENTS) -> str:
+    """Write the source of a program whose inputs have ``shapes``."""
+    if program.largest > most:
+        raise NotUnrollableError
+    tape, inputs, row = Tape(most), [], 0
+    for shape in shapes:
+        symbols = [tape.assign(f"work[{(row + i) * width} + lane]") for i in range(math.prod(shape))]
+        inputs.append(np.array(symbols, dtype=object).reshape(*shape, 1))
+        row += len(symbols)
+    results = [item for output in program(inputs, run=tape.run) for item in output.ravel()]
+    lines = [f"{symbol.name} = {expression}" for expression, symbol in tape.statements.items()]
+    lines += [f"work[{(row + i) * width} + lane] = {_text(item)}" for i, item in enumerate(results)]
+    return "\n        ".join([f"def step(work):\n    for lane in range({width}):", *lines])
+
+
+@numba.njit(forceinline=True)
+def _select(condition: float, yes: float, no: float) -> float:
+    return yes if condition != 0 else no
+
+
+@functools.lru_cache(maxsize=256)
+def compile_step(source: str) -> Any:
+    """Compile unrolled source, or load it from PyTensor's cache. Keep the result while its address is in use."""
+    names = {"np": np, "math": math, "inf": math.inf, "nan": math.nan, "select": _select}
+    names |= {"exp": machine.exp, "tanh": machine.tanh, "__name__": __name__}
+    key = hashlib.sha256(source.encode() + Path(machine.__file__).read_bytes()).hexdigest()
+    function = compile_numba_function_src(source, "step", names, cache_key=key)
+    cache = bool(pytensor.config.numba__cache)
+    return numba.cfunc("void(CPointer(float64))", error_model="numpy", fastmath={"contract"}, cache=cache)(
+        function
+    )

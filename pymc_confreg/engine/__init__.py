@@ -1,0 +1,1 @@
+"""Blocks, seed streams, and the one loop that runs them."""

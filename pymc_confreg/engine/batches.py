@@ -1,0 +1,90 @@
+"""Which draws and which random stream make each block of trajectories."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.errors import ConfregError, ModelError
+from pymc_confreg.layout.cells import Layout
+from pymc_confreg.simulators.protocol import Simulator
+
+_BLOCK_VALUES = 1 << 18
+
+
+class Purpose(IntEnum):
+    """Each has its own streams, so that one seed never gives the same trajectory twice."""
+
+    DESIGN = 0
+    CALIBRATION = 1
+    CERTIFICATION = 2
+    SIMULATE = 3
+    ORDER = 4
+    SUMMARY = 5
+
+
+def read_seed(random_seed: Any) -> int:
+    """Turn what ``pm.sample`` accepts as a seed into the one integer that results record."""
+    if isinstance(random_seed, int | np.integer) and random_seed >= 0:
+        return int(random_seed)
+    try:
+        return int(np.random.default_rng(random_seed).integers(1 << 63))
+    except (TypeError, ValueError) as error:
+        raise ConfregError(
+            f"random_seed must be an integer from 0 up, a Generator or None; got {random_seed!r}."
+        ) from error
+
+
+def stream(seed: int, purpose: Purpose, block: int = 0) -> np.random.Generator:
+    """Return the generator of one block."""
+    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(purpose, block))))
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """``n`` trajectories, from the draws in ``pool``: in turn, or with replacement if ``resample``."""
+
+    simulator: Simulator
+    layout: Layout
+    seed: int
+    purpose: Purpose
+    n: int
+    pool: Array
+    resample: bool = False
+
+    @cached_property
+    def block_size(self) -> int:
+        """Trajectories per block. It depends on the simulator alone, never on the machine."""
+        fitting = _BLOCK_VALUES // sum(variable.size for variable in self.simulator.outputs.values())
+        return min(fitting - fitting % 128 if fitting > 128 else max(fitting, 16), self.simulator.block_size)
+
+    @property
+    def n_blocks(self) -> int:
+        """The number of blocks."""
+        return math.ceil(self.n / self.block_size)
+
+    def numbers(self, block: int) -> Array:
+        """Return the numbers of a block's trajectories."""
+        return np.arange(block * self.block_size, min(self.n, (block + 1) * self.block_size))
+
+    def values(self, block: int) -> Array:
+        """Simulate a block, as a (cell, trajectory) matrix."""
+        rng, numbers = stream(self.seed, self.purpose, block), self.numbers(block)
+        turns = rng.integers(len(self.pool), size=len(numbers)) if self.resample else numbers % len(self.pool)
+        return checked_matrix(self.layout, self.simulator.sample(self.pool[turns], rng), len(numbers))
+
+
+def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:
+    """Turn a simulator's answer into a matrix, if it is what the simulator declared."""
+    for name, shape in layout.shapes.items():
+        if name not in block or block[name].shape != (n, *shape):
+            found = block[name].shape if name in block else "nothing"
+            raise ModelError(
+                f"The simulator must give {name!r} the shape {(n, *shape)} on every call; it gave {found}."
+            )
+    return layout.matrix(block)

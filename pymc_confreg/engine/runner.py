@@ -1,0 +1,103 @@
+"""The loop over blocks: on threads or an executor, in order, with bounded work in flight."""
+
+import contextlib
+import functools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.engine.batches import Batch
+from pymc_confreg.engine.workers import Job, Remote, Task, run_blocks
+from pymc_confreg.errors import check_count
+
+_QUIET_SECONDS = 2.0
+
+
+def available_cores() -> int:
+    """Count the cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Where blocks run. No setting here changes a result."""
+
+    cores: int | None = None
+    executor: Any = None
+    progressbar: bool = True
+
+    def __post_init__(self) -> None:
+        if self.cores is not None:
+            check_count("cores", self.cores)
+
+    @contextlib.contextmanager
+    def map[T](self, batch: Batch, reduce: Callable[[Array, Array], T]) -> Iterator[Iterator[T]]:
+        """Give ``reduce(values, numbers)`` of each block in turn. Leaving the context cancels what is left."""
+        job = Job(batch, reduce)
+        with contextlib.ExitStack() as stack:
+            # One BLAS thread: our own threads fill the cores, and sums then do not depend on their number.
+            stack.enter_context(threadpoolctl.threadpool_limits(1))
+            width = int(self.cores or available_cores())
+            if self.executor is not None:
+                remote = Remote(self.executor, job)
+                results = _in_order(batch.n_blocks, remote.submit, remote.width or width, seconds=0.4)
+            elif width == 1 or batch.n_blocks == 1:
+                results = (job(block) for block in range(batch.n_blocks))
+            else:
+                pool = stack.enter_context(ThreadPoolExecutor(width, "pymc-confreg"))
+                results = _in_order(
+                    batch.n_blocks, functools.partial(pool.submit, run_blocks, job), width, seconds=0.02
+                )
+            stack.callback(results.close)
+            yield _with_progress(results, batch, stack) if self.progressbar else results
+
+    def collect(self, batch: Batch, prepare: Callable[[Array], Array] = lambda values: values) -> Array:
+        """Return a whole batch as one (cell, trajectory) matrix."""
+        values = np.empty((batch.layout.size, batch.n))
+        with self.map(batch, lambda block, numbers: (prepare(block), numbers[0])) as blocks:
+            for block, start in blocks:
+                values[:, start : start + block.shape[1]] = block
+        return values
+
+
+def _in_order(n_blocks: int, submit: Callable[[range], Task], width: int, seconds: float) -> Generator[Any]:
+    """Submit runs of blocks that take about ``seconds`` each, and yield their results in order."""
+    pending: deque[Task] = deque()
+    start, length = 0, 1
+    try:
+        while pending or start < n_blocks:
+            while start < n_blocks and len(pending) < 3 * width:
+                stop = start + max(1, min(length, (n_blocks - start) // (2 * width)))
+                pending.append(submit(range(start, stop)))
+                start = stop
+            results, took = pending.popleft().result()
+            length = min(4 * length, int(seconds * len(results) / max(took, 1e-6)) + 1)
+            yield from results
+    finally:
+        for task in pending:
+            task.cancel()
+
+
+def _with_progress(results: Iterator[Any], batch: Batch, stack: contextlib.ExitStack) -> Iterator[Any]:
+    """Show a bar once the run has turned out to be long."""
+    began, bar = time.monotonic(), None
+    for done, result in enumerate(results, 1):
+        if bar is None and done < batch.n_blocks and time.monotonic() - began > _QUIET_SECONDS:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(
+                Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            )
+            task = bar.add_task(f"Simulating {batch.n:,} trajectories", total=batch.n_blocks)
+        if bar:
+            bar.update(task, completed=done)
+        yield result

@@ -1,0 +1,1 @@
+"""The edge between labelled trajectories and the plain matrices that run inside."""

@@ -1,0 +1,178 @@
+"""Users' trajectories and limits, in whatever form they come, lined up with a layout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_confreg.arrays import Array, as_floats
+from pymc_confreg.errors import ConfregError, listing
+from pymc_confreg.layout.cells import Layout
+from pymc_confreg.layout.labels import as_index, positions
+
+
+def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array, xr.DataArray]:
+    """Return trajectories as a (cell, trajectory) matrix, and an array with the labels that count them.
+
+    With ``partial``, cells that were not given are NaN.
+    """
+    given = _by_variable(layout, paths)
+    absent = [name for name in layout.names if name not in given]
+    if absent and (not partial or len(absent) == len(layout.names)):
+        raise ConfregError(
+            f"The paths lack {listing(absent)}. Pass a Dataset or mapping with {listing(layout.names)}."
+        )
+    names = [name for name in layout.names if name in given]
+    arrays = [_align(layout, name, _label(layout, name, given[name], partial), partial) for name in names]
+    corners = [
+        a.isel(dict.fromkeys(layout.dims(n), 0), drop=True) for n, a in zip(names, arrays, strict=True)
+    ]
+    counter = xr.broadcast(*xr.align(*corners, join="exact"))[0]
+    values = np.full((layout.size, counter.size), np.nan)
+    for name, array in zip(names, arrays, strict=True):
+        ordered = array.broadcast_like(counter).transpose(*layout.dims(name), *counter.dims)
+        values[layout.rows[name]] = ordered.values.reshape(-1, counter.size)
+    if partial and np.isnan(values).all(axis=0).any():
+        raise ConfregError(
+            "A path shares no point with the region, so there is nothing to check. "
+            f"Its labels must be among the region's: {_spans(layout)}."
+        )
+    return values, counter
+
+
+def read_limits(layout: Layout, limits: Any, default: float, what: str) -> Array:
+    """Spread numbers, arrays or a mapping by variable over the cells; ``default`` where none is given."""
+    cells = np.full(layout.size, default)
+    if limits is None:
+        return cells
+    is_named = isinstance(limits, Mapping | pd.DataFrame) and any(name in layout.names for name in limits)
+    if isinstance(limits, Mapping) or is_named:
+        unknown = [name for name in limits if name not in layout.names]
+        if unknown:
+            raise ConfregError(
+                f"{what} names {listing(unknown)}, but the variables are {listing(layout.names)}."
+            )
+    else:
+        limits = dict.fromkeys(layout.names, limits)
+    for name in limits:
+        if limits[name] is not None:
+            cells[layout.rows[name]] = _limit(layout, name, limits[name], what).ravel()
+    if np.isnan(cells).any():
+        raise ConfregError(f"{what} has NaN. Use -inf or inf where there is no limit.")
+    return cells
+
+
+def _limit(layout: Layout, name: str, limit: Any, what: str) -> Array:
+    dims, shape = layout.dims(name), layout.shapes[name]
+    if isinstance(limit, pd.Series | pd.DataFrame):
+        limit = _from_pandas(layout, name, limit)
+    if not isinstance(limit, xr.DataArray):
+        limit = as_floats(limit)
+        fitting = [dim for dim, size in zip(dims, shape, strict=True) if limit.shape == (size,)]
+        if len(fitting) > 1:
+            raise ConfregError(
+                f"{what} for {name!r} could run along any of {listing(fitting)}. Pass a DataArray with dims."
+            )
+        whole = limit.ndim == len(shape) and all(a in (1, b) for a, b in zip(limit.shape, shape, strict=True))
+        if limit.ndim == 0 or (whole and limit.shape != (1,)) or limit.shape == shape:
+            return np.broadcast_to(limit, shape)
+        if not fitting:
+            raise ConfregError(
+                f"{what} for {name!r} has shape {limit.shape}, but a trajectory has "
+                f"{dict(zip(dims, shape, strict=True))}. Pass a number, or one value per label."
+            )
+        limit = xr.DataArray(limit, dims=fitting)
+    if not set(limit.dims) <= set(dims):
+        raise ConfregError(
+            f"{what} has dims {listing(limit.dims)}, but {name!r} has {listing(dims)}. Rename them."
+        )
+    return _align(layout, name, limit, False).broadcast_like(layout.outputs[name]).transpose(*dims).values
+
+
+def _by_variable(layout: Layout, paths: Any) -> Mapping[Any, Any]:
+    if isinstance(paths, xr.DataTree):
+        return paths.to_dataset()
+    if isinstance(paths, Mapping):
+        return paths
+    if isinstance(paths, pd.DataFrame) and any(name in paths for name in layout.names):
+        return dict(paths.items())
+    own_name = getattr(paths, "name", None)
+    if own_name in layout.names or len(layout.names) == 1:
+        return {own_name if own_name in layout.names else layout.names[0]: paths}
+    return {}
+
+
+def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
+    dims, shape = layout.dims(name), layout.shapes[name]
+    if isinstance(path, pd.Series | pd.DataFrame):
+        path = _from_pandas(layout, name, path)
+    if isinstance(path, xr.DataArray):
+        path = path.expand_dims([dim for dim in dims if dim in path.coords and dim not in path.dims])
+        if not set(dims) <= set(path.dims):
+            raise ConfregError(
+                f"{name!r} needs dims {listing(dims)}; it has {listing(path.dims)}. Rename them."
+            )
+        return path
+    values = as_floats(path)
+    extra = values.ndim - len(dims)
+    if extra < 0 or (not partial and values.shape[extra:] != shape):
+        raise ConfregError(
+            f"A trajectory of {name!r} has shape {shape}, along {listing(dims)}; got {values.shape}. "
+            "Put any axes that count trajectories first, or pass partial=True for the first steps alone."
+        )
+    counting = ["sample"] if extra == 1 else [f"sample_{i}" for i in range(extra)]
+    return xr.DataArray(values, dims=[*counting, *dims])
+
+
+def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> xr.DataArray:
+    """Give each axis the dimension that has its name or its labels."""
+    free = sorted(layout.dims(name), key=lambda dim: dim != layout.time_dim(name))
+    axes = [as_index(axis) for axis in table.axes]
+    dims: list[Any] = [axis.name if axis.name in free else None for axis in table.axes]
+    # pandas' own numbering, 0, 1, 2, ..., is no label.
+    numbered = [isinstance(a, pd.RangeIndex) and a.name is None and (a.start, a.step) == (0, 1) for a in axes]
+    for i, axis in enumerate(axes):
+        if dims[i] is None and not numbered[i]:
+            matches = (d for d in free if d not in dims and (positions(layout.labels(d), axis, d) >= 0).any())
+            dims[i] = next(matches, None)
+    if table.ndim > len(free) > 0 and dims == [None, None]:
+        fitting = [i for i, axis in enumerate(axes) if len(axis) == len(layout.labels(free[0]))]
+        if len(fitting) != 1:
+            raise ConfregError(
+                f"Cannot tell which axis of the table is {free[0]!r}. Give that axis its name."
+            )
+        dims[fitting[0]] = free[0]
+    left = iter([dim for dim in free if dim not in dims] + ["sample", "sample_1"])
+    dims = [dim or next(left) for dim in dims]
+    labels = {dim: axis for dim, axis, bare in zip(dims, axes, numbered, strict=True) if not bare}
+    return xr.DataArray(table.to_numpy(dtype=float, na_value=np.nan), dims=dims, coords=labels)
+
+
+def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.DataArray:
+    """Order an array's labels as the layout's. Unlabelled dimensions go by position."""
+    array = array.astype(float)
+    for dim in (dim for dim in layout.dims(name) if dim in array.dims):
+        wanted, size = layout.labels(dim), array.sizes[dim]
+        if dim in array.indexes:
+            found = positions(wanted, as_index(array.indexes[dim]), dim)
+        elif size == len(wanted) or (partial and size < len(wanted) and dim == layout.time_dim(name)):
+            found = np.where(np.arange(len(wanted)) < size, np.arange(len(wanted)), -1)
+        else:
+            raise ConfregError(
+                f"{name!r} needs {len(wanted)} values along {dim!r}; got {size}. Label or trim them."
+            )
+        if not size or (not partial and (found < 0).any()):
+            raise ConfregError(
+                f"{name!r} lacks the labels {listing(wanted[found < 0])} of {dim!r}. Give every label, or, "
+                "to check a trajectory that is still arriving, pass partial=True."
+            )
+        array = array.isel({dim: found}).drop_vars(dim, errors="ignore")
+        array = array.where(xr.DataArray(found >= 0, dims=dim)) if (found < 0).any() else array
+    return array
+
+
+def _spans(layout: Layout) -> str:
+    labels = {str(dim): layout.labels(str(dim)) for dim in layout.outputs.dims}
+    return "; ".join(f"{dim} from {index[0]} to {index[-1]}" for dim, index in labels.items())

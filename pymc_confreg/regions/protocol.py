@@ -1,0 +1,103 @@
+"""What the library needs from a shape of region."""
+
+from typing import Protocol
+
+import numpy as np
+
+from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.layout.cells import Layout
+
+
+class Region(Protocol):
+    """One member of a nested family of closed regions. Subclass it to add a shape.
+
+    Trajectories come as a (cell, trajectory) matrix; a cell is one variable at one time and label. Values that
+    are not finite arrive as NaN, and the library counts them outside whatever a region answers.
+
+    Examples
+    --------
+    >>> from dataclasses import dataclass, replace
+    >>> @dataclass
+    ... class Tube(cr.Region):
+    ...     center: np.ndarray
+    ...     radius: np.ndarray
+    ...
+    ...     def scores(self, values):
+    ...         return abs(values - self.center[:, None])
+    ...
+    ...     def at(self, threshold):
+    ...         return replace(self, radius=threshold)
+    ...
+    ...     def outside(self, values):
+    ...         return self.scores(values) > self.radius[:, None]
+    ...
+    ...     def pieces(self):
+    ...         return (self.center - self.radius)[:, None], (self.center + self.radius)[:, None]
+    >>> noise = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 20)))
+    >>> tube = lambda design: Tube(design.values.mean(axis=1), np.zeros(20))
+    >>> round(cr.confidence_region(noise, shape=tube, random_seed=1).size)
+    6
+    """
+
+    def scores(self, values: Array) -> Array:
+        """Score each cell of each trajectory. A trajectory's score is the largest of its cells'."""
+        raise NotImplementedError
+
+    def at(self, threshold: Array) -> "Region":
+        """Return the member that holds every value whose score is at most its cell's threshold."""
+        raise NotImplementedError
+
+    def outside(self, values: Array) -> Array:
+        """Mark the cells at which each trajectory is outside this member."""
+        raise NotImplementedError
+
+    def pieces(self) -> tuple[Array, Array]:
+        """Return the lower and upper ends, (cell, piece), of disjoint intervals; NaN for unused pieces."""
+        raise NotImplementedError
+
+    def widths(self) -> Array:
+        """Return each cell's extent, such that their product over one step is that step's volume."""
+        lower, upper = self.pieces()
+        return np.nansum(upper - lower, axis=1)
+
+
+@kernel
+def largest_by(scores: Array, label: Array, count: int) -> Array:
+    """Take the maximum of the rows that share a label. NaN counts as infinite."""
+    largest = np.full((count, scores.shape[1]), -np.inf)
+    for i in range(len(scores)):
+        row, target = scores[i], largest[label[i]]
+        for j in range(len(row)):
+            score = row[j] if row[j] == row[j] else np.inf
+            target[j] = score if score > target[j] else target[j]
+    return largest
+
+
+def any_by(marks: Array, label: Array, count: int) -> Array:
+    """Tell whether any of the rows that share a label is marked."""
+    if count == 1:
+        return marks.any(axis=0, keepdims=True)
+    return _any_by(np.ascontiguousarray(marks), label, count)
+
+
+@kernel
+def _any_by(marks: Array, label: Array, count: int) -> Array:
+    found = np.zeros((count, marks.shape[1]), np.bool_)
+    for i in range(len(marks)):
+        row, target = marks[i], found[label[i]]
+        for j in range(len(row)):
+            target[j] |= row[j]
+    return found
+
+
+def log_size(widths: Array, layout: Layout) -> Array:
+    """Return, by group, the log of the volume averaged over time. Constant series are left out."""
+    moving = np.bincount(layout.track, widths)[layout.track] != 0
+    total = np.zeros(layout.n_groups)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for clock in np.unique(layout.clock[moving]):
+            cells = moving & (layout.clock == clock)
+            volumes = np.zeros((layout.n_groups, layout.step[cells].max() + 1))
+            np.add.at(volumes, (layout.group[cells], layout.step[cells]), np.log(widths[cells]))
+            total += np.logaddexp.reduce(volumes, axis=1) - np.log(volumes.shape[1])
+    return np.where(np.bincount(layout.group, moving) > 0, total, -np.inf)

@@ -1,0 +1,133 @@
+"""The phase plane and exit times."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from arviz_plots import PlotCollection
+
+from pymc_confreg.arrays import as_names
+from pymc_confreg.certification.exits import ExitTimes
+from pymc_confreg.errors import ConfregError, check_count
+from pymc_confreg.layout.labels import as_index
+from pymc_confreg.regions.ellipsoids import Ellipsoids
+from pymc_confreg.report.canvas import Canvas, percent, time_places
+from pymc_confreg.report.region_plot import tracks
+from pymc_confreg.results.result import CertifiedRegion
+
+
+def plot_phase(
+    result: CertifiedRegion,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    every: int | None = None,
+    backend: str | None = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot the region of two series against each other: an ellipse, or boxes, for each step.
+
+    Parameters
+    ----------
+    result : CertifiedRegion
+    var_names, coords : optional
+        They must select exactly two series.
+    every : int, optional
+        Show every so many steps; by default about 25 in all.
+    backend, **pc_kwargs
+        As for :func:`plot_region`.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> walk = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 9, 2)).cumsum(axis=1))
+    >>> plot = cr.plot_phase(cr.confidence_region(walk, shape="ellipsoid"))
+    """
+    pair = tracks(result.region.layout, var_names, coords)
+    if len(pair) != 2 or not pair[0].times.equals(pair[1].times):
+        raise ConfregError(
+            f"The phase plane takes two series with the same times, not {len(pair)}. Choose them with var_names or coords."
+        )
+    canvas = Canvas(["phase plane"], backend, (7.0, 4.5), pc_kwargs)
+    (target,), color = canvas.targets, canvas.colors[0]
+    label, geometry = (
+        f"holds {percent(1 - float(np.max(result.delta)))} of whole paths",
+        result.region.geometry,
+    )
+    lower, upper = result.region.pieces
+    stride = check_count("every", max(1, len(pair[0].cells) // 25) if every is None else every)
+    for i, j in zip(pair[0].cells[::stride], pair[1].cells[::stride], strict=True):
+        together = (
+            isinstance(geometry, Ellipsoids)
+            and result.region.layout.group[i] == result.region.layout.group[j]
+        )
+        if together:
+            outlines = [geometry.outline(i, j)]  # type: ignore[attr-defined]
+        else:
+            boxes = [
+                (a, b, c, d)
+                for a, b in zip(lower[i], upper[i], strict=True)
+                for c, d in zip(lower[j], upper[j], strict=True)
+            ]
+            outlines = [
+                np.array([[a, b, b, a, a], [c, c, d, d, c]])
+                for a, b, c, d in boxes
+                if np.isfinite([a, b, c, d]).all()
+            ]
+        for outline in outlines:
+            canvas.draw("line", label, *outline, target, color=color, width=1, alpha=0.7)
+    cells = np.array([track.cells for track in pair])
+    for path in np.moveaxis(result.preview.examples[cells, :3], 2, 0):
+        canvas.draw("line", "simulated paths", *path, target, color="gray", width=0.6, alpha=0.7)
+    canvas.draw("line", "center", *result.preview.center[cells], target, color=canvas.ink, width=2)
+    canvas.label(target, pair[0].title, pair[1].title)
+    return canvas.finish()
+
+
+def plot_exits(
+    exits: ExitTimes,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    backend: str | None = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot when each variable first leaves, and the certified bound for each horizon.
+
+    Parameters
+    ----------
+    exits : ExitTimes
+        From :func:`exit_times`.
+    var_names, backend, **pc_kwargs
+        As for :func:`plot_region`.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> walk = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 20)).cumsum(axis=1))
+    >>> plot = cr.plot_exits(cr.exit_times(walk, cr.Band(-6, 6)))
+    """
+    (dim,) = exits.delta.dims
+    times = as_index(exits.delta.get_index(dim))
+    x, canvas = time_places(times), Canvas(["first exits", "left so far"], backend, (8.5, 2.6), pc_kwargs)
+    first, so_far = canvas.targets
+    styles = canvas.backend.get_default_aes("linestyle", 4, {})
+    for i, name in enumerate(as_names(var_names) or list(exits.distribution)):
+        style = {"color": canvas.colors[i % 6], "linestyle": styles[i % 4]}
+        canvas.draw(
+            "line", f"first exit of {canvas.text(name)}", x, exits.distribution[name].values, first, **style
+        )
+    bound = f"certified δ ({percent(exits.confidence)} confidence)"
+    canvas.draw(
+        "fill_between_y", bound, x, np.zeros(len(x)), exits.delta.values, so_far, color="gray", alpha=0.35
+    )
+    canvas.draw("line", "seen to have left", x, exits.left.values, so_far, color=canvas.ink)
+    for target, name in ((first, "share that first leaves"), (so_far, "share that has left")):
+        canvas.label(target, dim, name)
+        canvas.time_ticks(target, times, x)
+    return canvas.finish()

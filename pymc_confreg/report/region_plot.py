@@ -1,0 +1,227 @@
+"""A region over time."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from arviz_plots import PlotCollection
+
+from pymc_confreg.arrays import Array, as_names
+from pymc_confreg.errors import ConfregError, LimitError, listing
+from pymc_confreg.layout.cells import Layout
+from pymc_confreg.layout.labels import as_index
+from pymc_confreg.layout.reading import read_paths
+from pymc_confreg.report.canvas import Canvas, percent, time_places
+from pymc_confreg.report.summaries import as_results
+from pymc_confreg.results.result import CertifiedRegion
+
+MAX_PANELS = 40
+
+
+class Track:
+    """One scalar series of a layout: its cells in time order, and their times."""
+
+    def __init__(
+        self, layout: Layout, name: str, selection: Mapping[str, Any], cells: Array, times: pd.Index
+    ) -> None:
+        self.name, self.selection, self.cells, self.times = name, selection, cells, times
+        self.time_dim = layout.time_dim(name)
+        self.title = name + (f"[{', '.join(map(str, selection.values()))}]" if selection else "")
+        self.n_states = int(layout.n_states[cells[0]])
+
+
+def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> list[Track]:
+    """List the series that ``var_names`` and ``coords`` select, by ArviZ's rules."""
+    names = as_names(var_names)
+    if names and all(name.startswith("~") and name not in layout.names for name in names):
+        names = [name for name in layout.names if f"~{name}" not in names]
+    names = layout.select(names).names if names else layout.names
+    coords = {
+        dim: labels if isinstance(labels, slice) or np.ndim(labels) else [labels]
+        for dim, labels in (coords or {}).items()
+    }
+    try:
+        numbers = layout.dataset(np.arange(layout.size)).sel(coords)
+    except KeyError as error:
+        raise ConfregError(
+            f"coords does not match the region, whose dims are {listing(layout.outputs.dims)}: {error}"
+        ) from error
+    found = []
+    for name in names:
+        time_dim, cells = layout.time_dim(name), numbers[name]
+        others = [dim for dim in layout.dims(name) if dim != time_dim]
+        rows = cells.transpose(*others, ...).values.reshape(-1, cells.sizes.get(time_dim, 1))
+        if len(found) + len(rows) > MAX_PANELS:
+            raise LimitError(f"That would be over {MAX_PANELS} panels. Choose some with var_names or coords.")
+        times = as_index(cells.get_index(time_dim)) if time_dim else pd.Index([name])
+        order = times.argsort() if times.dtype.kind in "iufmM" else np.arange(len(times))
+        for row, labels in zip(
+            rows, itertools.product(*(cells.get_index(dim) for dim in others)), strict=True
+        ):
+            found.append(
+                Track(layout, name, dict(zip(others, labels, strict=True)), row[order], times[order])
+            )
+    return found
+
+
+def plot_region(
+    result: CertifiedRegion | Sequence[CertifiedRegion],
+    *,
+    var_names: str | Sequence[str] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    observed: Any = None,
+    history: int | None = None,
+    num_samples: int = 5,
+    pointwise: bool = True,
+    backend: str | None = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot a region over time, with exactly its certified edges.
+
+    Parameters
+    ----------
+    result : CertifiedRegion, or a list of them at several levels
+    var_names, coords : optional
+        The variables and labels to show, one panel for each series.
+    observed : optional
+        A real trajectory to lay over the region, in any form that ``contains`` takes.
+    history : int, optional
+        How many observed points to show before the forecast; by default four times its length, and at least 40.
+    num_samples : int
+        Simulated trajectories to show, up to 8.
+    pointwise : bool
+        Show the pointwise band of the same level for contrast.
+    backend : {"matplotlib", "bokeh", "plotly"}, optional
+    **pc_kwargs
+        Passed to ``PlotCollection.wrap``, such as ``col_wrap`` and ``figure_kwargs``.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> walk = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 20)).cumsum(axis=1))
+    >>> plot = cr.plot_region(cr.confidence_region(walk, prob=[0.5, 0.95]))
+    """
+    several = sorted(as_results(result), key=lambda one: float(np.max(one.delta)))
+    widest, layout = several[0], several[0].region.layout
+    for other in several[1:]:
+        other.region.on(layout)
+    shown, preview = tracks(layout, var_names, coords), widest.preview
+    real = None if observed is None else read_paths(layout, observed, partial=True)[0]
+    canvas = Canvas([track.title for track in shown], backend, (8.5, 3.0), pc_kwargs)
+    for track, target in zip(shown, canvas.targets, strict=True):
+        past_times, past = _history(widest, track, history)
+        times = past_times.append(track.times) if len(past) else track.times
+        places = time_places(times)
+        x, cells = places[len(past) :], track.cells
+        if len(past):
+            canvas.draw("line", "observed", places[: len(past)], past, target, color=canvas.ink, width=1.2)
+        seen = np.concatenate(
+            [past, preview.examples[cells].ravel(), *(end[cells].ravel() for end in widest.region.pieces)]
+        )
+        seen = seen[np.isfinite(seen)]
+        frame = seen.min() - 0.1 * np.ptp(seen), seen.max() + 0.1 * np.ptp(seen)
+        for depth, one in enumerate(several):
+            _draw_region(canvas, target, one, track, x, frame, alpha=0.25 + 0.2 * min(depth, 3))
+        for path in preview.examples[cells, :num_samples].T if not track.n_states else ():
+            canvas.draw("line", "simulated paths", x, path, target, color="gray", width=0.6, alpha=0.7)
+        if pointwise and not track.n_states:
+            held = widest.certificate.joint["pointwise_coverage"].mean()
+            label = f"pointwise {percent(preview.prob)} band" + (
+                f" (holds {held:.0%})" if np.isfinite(held) else ""
+            )
+            dashed = canvas.backend.get_default_aes("linestyle", 2, {})[1]
+            for edge in (preview.pointwise_lower[cells], preview.pointwise_upper[cells]):
+                if np.isfinite(edge).all():
+                    canvas.draw(
+                        "line", label, x, edge, target, color=canvas.colors[1], linestyle=dashed, width=1.3
+                    )
+        canvas.draw("line", "center", x, preview.center[cells], target, color=canvas.colors[0], width=2)
+        for path in () if real is None else real[cells].T:
+            canvas.draw(
+                "scatter",
+                "held out",
+                x,
+                path,
+                target,
+                color=canvas.ink,
+                size=14 if canvas.name == "matplotlib" else 5,
+            )
+        canvas.label(target, track.time_dim or "", track.title)
+        canvas.time_ticks(target, times, places)
+        if track.n_states:
+            canvas.backend.yticks(np.arange(track.n_states), [str(i) for i in range(track.n_states)], target)
+    return canvas.finish()
+
+
+def _history(result: CertifiedRegion, track: Track, count: int | None) -> tuple[pd.Index, Array]:
+    """Return the observed points that come before a track."""
+    history = result.preview.history
+    if history is not None and track.name in history and track.time_dim in history.indexes:
+        series = history[track.name]
+        if all(label in series.get_index(dim) for dim, label in track.selection.items()):
+            series = series.isel(
+                {dim: series.get_index(dim).get_loc(label) for dim, label in track.selection.items()}
+            )
+            times = as_index(series.get_index(track.time_dim))
+            if times.dtype.kind == track.times.dtype.kind and not times.isin(track.times).any():
+                start = max(0, len(times) - (max(40, 4 * len(track.times)) if count is None else count))
+                return times[start:], series.values[start:]
+    return pd.Index([]), np.empty(0)
+
+
+def _draw_region(
+    canvas: Canvas,
+    target: Any,
+    result: CertifiedRegion,
+    track: Track,
+    x: Array,
+    frame: tuple[float, float],
+    alpha: float,
+) -> None:
+    lower, upper = (end[track.cells] for end in result.region.pieces)
+    if np.isinf(lower).all() and np.isinf(upper).all():
+        return
+    label, color = f"holds {percent(1 - float(np.max(result.delta)))} of whole paths", canvas.colors[0]
+    low, high = np.where(np.isinf(lower), frame[0], lower), np.where(np.isinf(upper), frame[1], upper)
+    if not track.n_states and len(x) > 1 and (np.isfinite(low).sum(axis=1) == 1).all():
+        canvas.draw(
+            "fill_between_y",
+            label,
+            x,
+            np.nanmin(low, axis=1),
+            np.nanmax(high, axis=1),
+            target,
+            color=color,
+            alpha=alpha,
+        )
+        for edge in (np.nanmin(lower, axis=1), np.nanmax(upper, axis=1)):
+            if np.isfinite(edge).any():
+                canvas.backend.line(x, np.where(np.isinf(edge), np.nan, edge), target, color=color, width=0.8)
+        return
+    # Pieces of neighbouring steps need not connect, so each is a box as wide as its step.
+    halves = (
+        np.diff(x) / 2 if len(x) > 1 else np.array([np.timedelta64(12, "h") if x.dtype.kind == "M" else 0.5])
+    )
+    sides = np.stack(
+        [x - np.append(halves[:1], halves)[: len(x)], x + np.append(halves, halves[-1:])[-len(x) :]], axis=1
+    )
+    pad = 0.35 * bool(track.n_states)
+    for bottom, top in zip(low.T - pad, high.T + pad, strict=True):
+        if canvas.name == "matplotlib":
+            gaps = np.array([0, 0, np.nan])
+            boxes = [
+                (sides[:, [0, 1, 1]].ravel(), (bottom[:, None] + gaps).ravel(), (top[:, None] + gaps).ravel())
+            ]
+        else:
+            boxes = [
+                (ends, np.full(2, a), np.full(2, b))
+                for ends, a, b in zip(sides, bottom, top, strict=True)
+                if a <= b
+            ]
+        for box in boxes:
+            canvas.draw("fill_between_y", label, *box, target, color=color, alpha=alpha + 0.1)

@@ -1,0 +1,1 @@
+"""What the verbs return: plain data that can be read, queried and saved."""

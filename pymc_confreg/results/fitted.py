@@ -1,0 +1,116 @@
+"""A region together with the labels that it lives on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.errors import ConfregError, listing
+from pymc_confreg.layout.cells import Layout
+from pymc_confreg.layout.labels import positions
+from pymc_confreg.layout.reading import read_paths
+from pymc_confreg.regions.intervals import Intervals
+from pymc_confreg.regions.protocol import Region, any_by
+from pymc_confreg.regions.questions import Verdicts
+from pymc_confreg.regions.support import Support
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FittedRegion:
+    """The ``region`` of a result. Pass it to :func:`certify` to test it against another simulator.
+
+    Attributes
+    ----------
+    name : str
+        Its shape, or the name of the user's constraint.
+    geometry : Region
+        The set itself.
+    evidence : mapping
+        Fingerprints of the draws or stored paths that shaped or calibrated it.
+    """
+
+    name: str
+    layout: Layout
+    geometry: Region
+    support: Support
+    evidence: Mapping[str, Array] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<Region {self.name!r} for {listing(self.layout.names)}>"
+
+    def on(self, layout: Layout) -> "FittedRegion":
+        """Return this region for a simulator with the same cells."""
+        own = self.layout
+        for name in own.names:
+            same = own.dims(name) == layout.dims(name) and all(
+                np.array_equal(
+                    positions(own.labels(d), layout.labels(d), d), np.arange(len(layout.labels(d)))
+                )
+                for d in own.dims(name)
+            )
+            if not same:
+                raise ConfregError(
+                    f"The region and the simulator differ in the dims or labels of {name!r}. Simulate the same "
+                    "points, or pass cr.Band(result.lower, result.upper) to match by label."
+                )
+        return replace(self, layout=layout)
+
+    @cached_property
+    def pieces(self) -> tuple[Array, Array]:
+        """The ends, (cell, piece), of the intervals within the support."""
+        low, high = self.support.low[:, None], self.support.high[:, None]
+        lower, upper = self.geometry.pieces()
+        return np.maximum(lower, low), np.minimum(upper, high)
+
+    @cached_property
+    def widths(self) -> Array:
+        """Each cell's length, or its number of whole values."""
+        if not isinstance(self.geometry, Intervals):
+            return self.geometry.widths()
+        return np.nansum(self.pieces[1] - self.pieces[0] + self.layout.integer[:, None], axis=1)
+
+    @property
+    def lower(self) -> xr.Dataset:
+        """The outer lower edge."""
+        return self.layout.dataset(np.fmin.reduce(self.pieces[0], axis=1))
+
+    @property
+    def upper(self) -> xr.Dataset:
+        """The outer upper edge."""
+        return self.layout.dataset(np.fmax.reduce(self.pieces[1], axis=1))
+
+    def outside(self, values: Array, has_nan: bool = True) -> Array:
+        """Mark the cells at which screened trajectories are outside."""
+        outside = self.geometry.outside(values)
+        return outside | np.isnan(values) if has_nan else outside
+
+    def _exits(self, paths: Any, partial: bool) -> tuple[Array, xr.DataArray]:
+        values, counter = read_paths(self.layout, paths, partial)
+        if partial and isinstance(self.geometry, Verdicts):
+            raise ConfregError(
+                "A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band."
+            )
+        outside = self.outside(self.support.screen(values)[0])
+        return outside & ~np.isnan(values) if partial else outside, counter
+
+    def _label(self, values: Array, counter: xr.DataArray, name: str) -> xr.DataArray:
+        groups = self.layout.by_group(np.zeros(self.layout.n_groups))
+        shaped = values.T.reshape(counter.shape + groups.shape)
+        return xr.DataArray(shaped, {**counter.coords, **groups.coords}, counter.dims + groups.dims, name)
+
+    def contains(self, paths: Any, partial: bool = False) -> xr.DataArray:
+        """Tell whether each trajectory stays inside. See :meth:`CertifiedRegion.contains`."""
+        outside, counter = self._exits(paths, partial)
+        return self._label(~any_by(outside, self.layout.group, self.layout.n_groups), counter, "inside")
+
+    def first_exit(self, paths: Any, partial: bool = False) -> xr.DataArray:
+        """Find when each trajectory first leaves. See :meth:`CertifiedRegion.first_exit`."""
+        times, (outside, counter) = self.layout.times(), self._exits(paths, partial)
+        first = self.layout.first_steps(outside, self.layout.group, self.layout.n_groups)
+        labels = pd.Series(times).reindex(first.ravel()).to_numpy()
+        return self._label(labels.reshape(first.shape), counter, "first_exit")

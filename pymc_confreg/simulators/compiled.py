@@ -1,0 +1,147 @@
+"""The simulator of a lowered graph, which PyMC models and ``from_dynamics`` share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+import xarray as xr
+from pytensor.graph.basic import Variable
+from pytensor.tensor.random.op import RNGConsumerOp
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, widen
+from pymc_confreg.compilation.lowering import Lowering
+from pymc_confreg.compilation.operations import spread
+from pymc_confreg.draws import Draws, flat_draws
+from pymc_confreg.errors import ModelError
+from pymc_confreg.simulators.function import Parameters
+from pymc_confreg.simulators.protocol import Simulator
+
+_VALUES_AT_ONCE = 1 << 21
+_TABLE_VALUES = 1 << 24
+_WATCHED_WHOLE = 50
+
+
+class Parameter(Value):
+    """A variable of the trace, with its value in every draw."""
+
+    def __init__(self, name: str, table: Array) -> None:
+        super().__init__(widen(table[0])[..., None], Varies.BY_DRAW)
+        self.name, self.table = name, table
+
+
+class GraphSimulator(Simulator):
+    """Runs a lowered graph. What depends on the draw alone is worked out once per draw, beforehand."""
+
+    def __init__(
+        self, values: Mapping[str, Value], outputs: xr.Dataset, posterior: xr.Dataset | None
+    ) -> None:
+        self.outputs, self.names = outputs, list(values)
+        n_draws = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
+
+        def is_tabled(value: Value) -> bool:
+            fits = value.size * n_draws <= _TABLE_VALUES and not isinstance(value.probe, tuple)
+            return isinstance(value, Parameter) or (
+                value.varies == Varies.BY_DRAW and fits and _is_compact(value)
+            )
+
+        tabled = [value for value in ancestors(values.values(), is_tabled) if is_tabled(value)]
+        self.program = Program(tabled, list(values.values()))
+        self.tables = [tabulate(value, n_draws) for value in tabled]
+        if posterior is not None:
+            identity = {str(p.name): p.table for p in _parameters(tabled)}
+            watched = _watched(tabled, self.tables)
+            self.draws = Draws(
+                posterior["chain"].values, posterior["draw"].values, watched, identity=identity
+            )
+
+    def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
+        """Make one trajectory for each draw."""
+        return dict(zip(self.names, _run(self.program, self.tables, index, rng), strict=True))
+
+
+def _is_compact(value: Value) -> bool:
+    """Rule out a view that repeats a smaller value: that one is cheaper to look up."""
+    return value.probe.dtype != object and not (
+        0 in value.probe.strides[:-1] and value.size > max(v.size for v in value.inputs)
+    )
+
+
+def _run(program: Program, tables: Sequence[Array], index: Array, rng: Any) -> list[Array]:
+    """Run a program on some draws, few enough at a time to bound memory. Results have lanes first."""
+    lanes = max(1, _VALUES_AT_ONCE // program.largest)
+    pieces = []
+    for start in range(0, len(index), lanes):
+        chosen = index[start : start + lanes]
+        inputs = [np.ascontiguousarray(np.moveaxis(widen(table[chosen]), 0, -1)) for table in tables]
+        pieces.append([spread(result, len(chosen)) for result in program(inputs, rng, len(chosen))])
+    joined = (
+        pieces[0] if len(pieces) == 1 else [np.concatenate(parts, -1) for parts in zip(*pieces, strict=True)]
+    )
+    return [np.moveaxis(result, -1, 0) for result in joined]
+
+
+def _parameters(values: Sequence[Value]) -> list[Parameter]:
+    return [value for value in ancestors(values) if isinstance(value, Parameter)]
+
+
+def tabulate(value: Value, n_draws: int) -> Array:
+    """Compute a value that involves no noise, for every draw."""
+    if isinstance(value, Parameter):
+        return value.table
+    parameters = _parameters([value])
+    (table,) = _run(Program(parameters, [value]), [p.table for p in parameters], np.arange(n_draws), None)
+    return np.ascontiguousarray(table)
+
+
+def _watched(tabled: Sequence[Value], tables: Sequence[Array]) -> dict[str, Array]:
+    """Choose the quantities whose convergence is checked.
+
+    Small parameters are checked whole. Of a large one, such as a latent series, a forecast reads little (its
+    last state), and trajectories depend on the draw only through what they read.
+    """
+    watched = {}
+    for i, (value, table) in enumerate(zip(tabled, tables, strict=True)):
+        parameters = _parameters([value])
+        large = [parameter for parameter in parameters if parameter.size > _WATCHED_WHOLE]
+        if value.size < sum(parameter.size for parameter in large):
+            name = " and ".join(str(parameter.name) for parameter in large)
+            watched[f"{name} ({i})" if name in watched else name] = table
+            parameters = [parameter for parameter in parameters if parameter not in large]
+        watched |= {str(parameter.name): parameter.table for parameter in parameters}
+    return watched
+
+
+class UserCode:
+    """Lowers functions that users write in PyTensor for one draw, with ``p`` for the posterior's variables."""
+
+    def __init__(self, posterior: xr.Dataset | None) -> None:
+        self.posterior = xr.Dataset() if posterior is None else posterior
+        self.lower = Lowering(bind=self._refuse_model_variables)
+        self.p = Parameters([str(name) for name in self.posterior], self._parameter)
+
+    def _parameter(self, name: str) -> Variable:
+        table = flat_draws(self.posterior[name])
+        return self.symbol(Parameter(name, table), widen(table[0]).dtype)
+
+    def symbol(self, value: Value, dtype: Any = float) -> Variable:
+        """Make a PyTensor variable that stands for a value."""
+        variable = pt.tensor(dtype=np.dtype(dtype).name, shape=value.shape)
+        self.lower.known[variable] = value
+        return variable
+
+    @staticmethod
+    def _refuse_model_variables(variable: Variable) -> None:
+        if variable.name and variable.owner and isinstance(variable.owner.op, RNGConsumerOp):
+            raise ModelError(
+                f"The function uses the model's variable {variable.name!r}, which would be drawn from its prior. "
+                f"Write p[{variable.name!r}] for its posterior draws, and .dist() for noise."
+            )
+
+
+def as_tensor(item: Any) -> Variable:
+    """Read a number, an array, or a list that may hold PyTensor variables."""
+    if isinstance(item, list | tuple) and any(isinstance(entry, Variable | list | tuple) for entry in item):
+        return pt.stack([as_tensor(entry) for entry in item])
+    return item if isinstance(item, Variable) else pt.as_tensor(widen(item))
