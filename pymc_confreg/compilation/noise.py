@@ -12,30 +12,31 @@ import numpy as np
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, apply, check_size, elementwise, guard
-from pymc_confreg.compilation.normals import standard_normal
+from pymc_confreg.compilation.graph import Value, apply, check_size, constant, elementwise, guard
+from pymc_confreg.compilation import variates
 
 
 @dataclass
 class Draw(ops.Operation):
     """Independent draws of shape ``size``. Each input has the axes of ``size``, then its own.
 
-    ``sampler(rng, *parameters, size)`` has NumPy's broadcasting, unless ``one_by_one``; None is a standard
-    normal. A lane whose parameters the sampler rejects is NaN.
+    ``sampler(rng, *parameters, size)`` has NumPy's broadcasting, unless ``one_by_one``. A lane whose
+    parameters it rejects is NaN. Our ``own`` samplers, ``sampler(rng, shape, *parameters)``, see to that themselves.
     """
 
     size: tuple[int, ...]
-    sampler: Callable[..., Array] | None = None
+    sampler: Callable[..., Array]
     dtypes: tuple[str, ...] = ()
     core_shape: tuple[int, ...] = ()
     one_by_one: bool = False
+    own: bool = False
     random = True
 
     def __call__(self, rng: np.random.Generator, lanes: int, *parameters: Array) -> Array:
         """Draw."""
         check_size(self.size)
-        if self.sampler is None:
-            return standard_normal(rng, (*self.size, lanes))
+        if self.own:
+            return self.sampler(rng, (*self.size, lanes), *parameters)
         if not parameters and not self.one_by_one:
             return self.sampler(rng, size=(*self.size, lanes)).astype(float, copy=False)
         by_lane = [np.moveaxis(parameter, -1, 0) for parameter in parameters]
@@ -84,7 +85,7 @@ class Rejection:
 
 def normal(size: Sequence[int]) -> Value:
     """Add standard normal noise to the graph."""
-    return apply(Draw(tuple(size)))
+    return apply(Draw(tuple(size), variates.standard_normal, own=True))
 
 
 def uniform(size: Sequence[int]) -> Value:
@@ -92,8 +93,16 @@ def uniform(size: Sequence[int]) -> Value:
     return _standard(np.random.Generator.random, size)
 
 
-def _standard(method: Callable[..., Array], size: Sequence[int], *shapes: Value) -> Value:
-    return apply(Draw(tuple(size), method, ("float64",) * len(shapes)), *shapes)
+def _standard(method: Callable[..., Array], size: Sequence[int]) -> Value:
+    return apply(Draw(tuple(size), method))
+
+
+def _gamma(size: Sequence[int], shape: Value) -> Value:
+    return apply(Draw(tuple(size), variates.standard_gamma, own=True), shape)
+
+
+def _poisson(size: Sequence[int], mean: Value) -> Value:
+    return apply(Draw(tuple(size), variates.poisson, own=True), mean)
 
 
 def categorical(size: Sequence[int], p: Value) -> Value:
@@ -128,7 +137,7 @@ def _multivariate_normal(size: Sequence[int], mean: Value, covariance: Value) ->
 
 
 def _shifted(method: Callable[..., Array]) -> Callable[..., Value]:
-    return lambda size, *given: given[-2] + given[-1] * _standard(method, size, *given[:-2])
+    return lambda size, loc, scale: loc + scale * _standard(method, size)
 
 
 _Rng = np.random.Generator
@@ -139,8 +148,12 @@ FROM_STANDARD_NOISE: dict[str, Callable[..., Value]] = {
     "lognormal": lambda size, loc, scale: elementwise(np.exp, loc + scale * normal(size)),
     "uniform": lambda size, low, high: low + (high - low) * uniform(size),
     "exponential": lambda size, scale: scale * _standard(_Rng.standard_exponential, size),
-    "gamma": lambda size, shape, scale: scale * _standard(_Rng.standard_gamma, size, shape),
-    "t": _shifted(_Rng.standard_t),
+    "gamma": lambda size, shape, scale: scale * _gamma(size, shape),
+    "poisson": _poisson,
+    "negative_binomial": lambda size, n, p: _poisson(size, _gamma(size, n) * ((constant(1.0) - p) / p)),
+    "t": lambda size, nu, loc, scale: (
+        loc + scale * normal(size) * elementwise(np.sqrt, nu * 0.5 / _gamma(size, nu * 0.5))
+    ),
     "cauchy": _shifted(_Rng.standard_cauchy),
     "laplace": _shifted(_Rng.laplace),
     "logistic": _shifted(_Rng.logistic),

@@ -125,17 +125,24 @@ class Loop(ops.Operation):
 
         held_rows = [rows(array[None]) for array in held]
         sizes = [math.prod(shape) if self.series is None else 1 for shape in self.output_shapes]
-        outputs = np.empty((self.steps, sum(sizes), columns))
+        # Each output is contiguous: its value i at step t is in row first_rows[i] + t * strides[i].
+        outputs, starts = np.empty((self.steps * sum(sizes), columns)), self.steps * np.cumsum([0, *sizes])
+        first_rows = np.concatenate(
+            [start + np.arange(size) for start, size in zip(starts, sizes, strict=False)]
+        )
         step = compile_step(source)
         n_states = sum(part.shape[1] for part in held_rows[: self.counts[0]])
+        items = packed([*map(rows, sequences)], self.steps)
         _roll(
             step.address,
             packed(held_rows, 1)[0],
             n_states,
-            packed([*map(rows, sequences)], self.steps),
+            items,
             outputs,
+            first_rows,
+            np.repeat(sizes, sizes),
         )
-        parts = np.split(outputs, np.cumsum(sizes)[:-1], axis=1)
+        parts = np.split(outputs, starts[1:-1])
         return tuple(p.reshape(self.steps, *s, lanes) for p, s in zip(parts, self.output_shapes, strict=True))
 
 
@@ -152,23 +159,25 @@ def _origin(state: int, states: list[Value], results: list[Value]) -> tuple[int,
 
 
 @kernel
-def _roll(step: int, held: Array, n_states: int, sequences: Array, outputs: Array) -> None:
+def _roll(
+    step: int, held: Array, n_states: int, sequences: Array, outputs: Array, first_rows: Array, strides: Array
+) -> None:
     """Take one tile of lanes at a time through all steps, so that its state stays in the cache."""
-    n_held, n_items, n_outputs = len(held), sequences.shape[1], outputs.shape[1]
+    n_held, n_items, n_outputs = len(held), sequences.shape[1], len(strides)
     following = n_held + n_items
     work = np.ones((following + n_states + n_outputs, _WIDTH))
-    for first in range(0, outputs.shape[2], _WIDTH):
-        count = min(_WIDTH, outputs.shape[2] - first)
+    for first in range(0, outputs.shape[1], _WIDTH):
+        count = min(_WIDTH, outputs.shape[1] - first)
         for i in range(n_held):
             _copy(held[i, first:], work[i], count)
-        for t in range(len(outputs)):
+        for t in range(len(sequences)):
             for i in range(n_items):
                 _copy(sequences[t, i, first:], work[n_held + i], count)
             call_step(step, work)
             for i in range(n_states):
                 _copy(work[following + i], work[i], count)
             for i in range(n_outputs):
-                _copy(work[following + n_states + i], outputs[t, i, first:], count)
+                _copy(work[following + n_states + i], outputs[first_rows[i] + t * strides[i], first:], count)
 
 
 @kernel(inline="always")

@@ -14,7 +14,7 @@ from pymc_confreg.errors import ConfregError, ModelError
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.simulators.protocol import Simulator
 
-_BLOCK_VALUES = 1 << 18
+_BLOCK_VALUES = 1 << 19
 
 
 class Purpose(IntEnum):

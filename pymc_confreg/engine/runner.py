@@ -50,7 +50,7 @@ class Runner:
                 remote = Remote(self.executor, job)
                 results = _in_order(batch.n_blocks, remote.submit, remote.width or width, seconds=0.4)
             elif width == 1 or batch.n_blocks == 1:
-                results = (job(block) for block in range(batch.n_blocks))
+                results = (run_blocks(job, range(i, i + 1))[0][0] for i in range(batch.n_blocks))
             else:
                 pool = stack.enter_context(ThreadPoolExecutor(width, "pymc-confreg"))
                 results = _in_order(

@@ -1,6 +1,7 @@
 """Getting a job to other processes once, and its blocks run there."""
 
 import contextlib
+import functools
 import pickle
 import time
 import uuid
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import cloudpickle
+import numpy as np
 import threadpoolctl
 
 from pymc_confreg.arrays import Array
@@ -44,9 +46,19 @@ class Job:
         return self.reduce(self.batch.values(block), self.batch.numbers(block))
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each block's arrays to the system, where faulting them back triples the time.
+
+    It keeps up to twice the largest allocation that it has seen freed, if that was under 32 MB.
+    """
+    np.empty(31 << 20, dtype=np.uint8)
+
+
 def run_blocks(job: Job, blocks: range) -> Timed:
     """Run some blocks, and time them."""
     began = time.perf_counter()
+    _keep_freed_memory()
     return [job(block) for block in blocks], time.perf_counter() - began
 
 

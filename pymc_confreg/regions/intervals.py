@@ -91,10 +91,9 @@ class Intervals(Region):
 
     def outside(self, values: Array) -> Array:
         """Compare with the edges themselves."""
-        inside = (values >= self.lower[:, :1]) & (values <= self.upper[:, :1])
-        for i in range(1, self.lower.shape[1]):
-            inside |= (values >= self.lower[:, i, None]) & (values <= self.upper[:, i, None])
-        return ~inside
+        outside = np.empty(values.shape, dtype=bool)
+        _compare(values, self.lower, self.upper, outside)
+        return outside
 
     def pieces(self) -> tuple[Array, Array]:
         """Merge the intervals that overlap."""
@@ -148,3 +147,13 @@ def _score(
                     toll if (row[j] < low) | (row[j] > high) else 0.0
                 )
                 target[j] = target[j] if (i > 0) & (target[j] < score) else score
+
+
+@kernel
+def _compare(values: Array, lower: Array, upper: Array, outside: Array) -> None:
+    for cell in range(len(values)):
+        row, target = values[cell], outside[cell]
+        for i in range(lower.shape[1]):
+            low, high = lower[cell, i], upper[cell, i]
+            for j in range(len(row)):
+                target[j] = ((i == 0) | target[j]) & ~((row[j] >= low) & (row[j] <= high))

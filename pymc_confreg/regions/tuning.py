@@ -37,24 +37,26 @@ def tune(design: Design, reach: Array, cost: Callable[[Array, Array], Array]) ->
         total += np.bincount(knot.ravel() + 1, (by_cell * right_share).ravel(), count)
         return total / max(total.sum(), 1e-300)
 
+    # Nearness to the threshold goes by rank, since scores may have heavy tails.
+    rank = (np.arange(min(design.n, int(2 * tail * design.n) + 2)) + 0.5) / design.n
+    window = min(tail, 1 - tail) * np.clip(80 / (tail * design.n * layout.n_groups), 0.15, 0.5)
+    nearness = np.exp(-0.5 * ((rank - tail) / window) ** 2)
     reach = reach.astype(np.float32)
     log_weights, strides, direction = np.zeros(count), np.full(count, 0.05), np.zeros(count)
     for _ in range(_ROUNDS):
         weights = np.exp(log_weights[knot] * (1 - right_share) + log_weights[knot + 1] * right_share)
         scores, where = _worst_cell(reach, (1 / weights).astype(np.float32), layout.group, layout.n_groups)
-        inner, threshold, outer = np.quantile(
-            scores, [1 - min(2 * tail, (1 + tail) / 2), 1 - tail, 1 - tail / 2], axis=1
-        )
-        bandwidth = np.maximum((outer - inner) / 2, 1e-30)
-        nearness = np.exp(
-            -0.5 * np.minimum(np.abs(scores - threshold[:, None]) / bandwidth[:, None], 30) ** 2
-        )
-        exits = np.bincount(where.ravel(), (nearness * (scores > 0)).ravel(), weights.size).reshape(
-            weights.shape
-        )
-        wanted = np.sign(shares(exits) - shares(cost(weights, threshold[layout.group, None])))
+        worst = np.argsort(-scores, axis=1)[:, : len(nearness)]
+        threshold = np.take_along_axis(scores, worst[:, int(tail * design.n), None], axis=1)[:, 0]
+        leaving = nearness * (np.take_along_axis(scores, worst, axis=1) > 0)
+        exits = np.bincount(np.take_along_axis(where, worst, axis=1).ravel(), leaving.ravel(), weights.size)
+        exits = exits.reshape(weights.shape)
+        costs = shares(cost(weights, threshold[layout.group, None]))
+        wanted = np.sign(shares(exits) - costs)
         strides = np.minimum(strides * np.where(wanted * direction < 0, 0.5, 1.2), 0.15)
-        log_weights, direction = (log_weights + wanted * strides).clip(-1.5, 1.5), wanted
+        log_weights, direction = log_weights + wanted * strides, wanted
+        # Only ratios matter, so the weights are kept from drifting together into the bounds.
+        log_weights = (log_weights - costs @ log_weights).clip(-2, 2)
     return weights
 
 

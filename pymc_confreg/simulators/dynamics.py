@@ -96,8 +96,7 @@ def from_dynamics(
         if turned_real:
             dtypes.update(dict.fromkeys(turned_real, "float64"))
             return advance(states, items)
-        values = [code.lower(following[name]) for name in start]
-        return values, values
+        return [code.lower(following[name]) for name in start], states
 
     def observe(_: list[Value], states: list[Value]) -> tuple[list[Value], list[Value]]:
         observed = _named(observation(symbols(states), code.p), "y")  # type: ignore[misc]
@@ -108,8 +107,8 @@ def from_dynamics(
         dtypes.update({name: variable.dtype for name, variable in observed.items()})
         return [], [code.lower(variable) for variable in observed.values()]
 
-    later = recur(advance, first, sequences, steps)
-    paths = [join([initial.expand(0), rest], 0) for initial, rest in zip(first, later, strict=True)]
+    # Each step gives the state that it starts from, so one more is run; its result, and its input, are unused.
+    paths = recur(advance, first, [join([u, u.take(slice(1), 0)], 0) for u in sequences], steps + 1)
     paths += recur(observe, [], paths, steps + 1) if observation else []
     values = dict(zip(dtypes, paths, strict=True))
     categories = n_states if isinstance(n_states, Mapping) else {"x": n_states} if n_states else {}

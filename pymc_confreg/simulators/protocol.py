@@ -46,7 +46,7 @@ class Simulator(Protocol):
     history: xr.Dataset | None = None
     assumptions: tuple[str, ...] = ()
     fresh: tuple[str, ...] = ()
-    block_size: int = 4096
+    block_size: int = 16384
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw number in ``index``, using no randomness but ``rng``.

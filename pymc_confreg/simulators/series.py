@@ -91,8 +91,16 @@ def _is_tail(index: ops.Index, value: Value) -> bool:
 
 @continue_series.register
 def _random_walk(op: RandomWalkRV, series: Series) -> Value:
-    innovations = series.ahead(series.lower(series.inputs[1]), 0)
-    return (series.lagged(1) + apply(ops.Accumulate(np.add, 0), innovations)).move(0, series.axis)
+    innovations = series.lower(series.inputs[1])
+
+    def step(state: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
+        one_step = Continuation(1, series.ahead.named)
+        one_step.owners = series.ahead.owners
+        x = state[0] + one_step(innovations, 0)
+        return [x], [x]
+
+    start = series.lagged(1).expand(0)
+    return recur(step, [start], [], series.ahead.steps)[0].take(0, 1).move(0, series.axis)
 
 
 @continue_series.register

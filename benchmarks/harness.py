@@ -1,0 +1,129 @@
+"""Timing beside peers. Every case runs in a process of its own, so that first calls and memory are real."""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+CASES = {}
+
+
+def case(name, **arguments):
+    """Register a function that returns ``{"ours": call, peer: call, ...}``.
+
+    A peer may be ``(call, factor)`` if it does 1/factor of the work, because all of it would take too long.
+    """
+
+    def register(build):
+        CASES[name] = lambda: build(**arguments)
+        return build
+
+    return register
+
+
+def seconds(call):
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def best(call, budget=3.0):
+    times = [seconds(call)]
+    while sum(times) < budget and len(times) < 7:
+        times.append(seconds(call))
+    return min(times)
+
+
+def on_threads(block, n, size, threads):
+    """Run ``block(rng, size)`` over n trajectories, as a careful NumPy user would."""
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(lambda i: block(np.random.Generator(np.random.SFC64(i)), size), range(n // size)))
+
+
+def numpy_peers(block, n, size=10_000):
+    return {
+        f"NumPy, {threads} thread(s)": lambda t=threads: on_threads(block, n, size, t) for threads in (1, 2)
+    }
+
+
+def draws(chains=4, length=1000, **variables):
+    """Make up a posterior from (mean, sd) pairs."""
+    rng = np.random.default_rng(0)
+    return xr.Dataset(
+        {
+            name: (
+                ("chain", "draw", *(f"{name}_dim_{i}" for i in range(np.ndim(mean)))),
+                rng.normal(mean, sd, (chains, length, *np.shape(mean))),
+            )
+            for name, (mean, sd) in variables.items()
+        },
+        {"chain": range(chains), "draw": range(length)},
+    )
+
+
+def measure(name, first_only):
+    warnings.simplefilter("ignore")
+    calls = CASES[name]()
+    ours = calls.pop("ours")
+    row = {"first": seconds(ours)}
+    if first_only:
+        return row
+    row |= {"warm": best(ours), "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, "peers": {}}
+    for peer, entry in calls.items():
+        call, factor = entry if isinstance(entry, tuple) else (entry, 1)
+        first = seconds(call)
+        row["peers"][peer] = factor * min(first, best(call))
+    return row
+
+
+def in_new_process(name, *flags, **environment):
+    command = [sys.executable, "-m", "benchmarks", "--child", name, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Time every entry point beside its peers.")
+    parser.add_argument(
+        "only", nargs="*", default=[""], help="run the cases whose name has one of these texts"
+    )
+    parser.add_argument(
+        "--cold", action="store_true", help="also time the first call with empty compile caches"
+    )
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    parser.add_argument("--first-only", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        print(json.dumps(measure(arguments.child, arguments.first_only)))
+        return
+    rows = {}
+    for name in (name for name in CASES if any(text in name for text in arguments.only)):
+        row = in_new_process(name)
+        if arguments.cold:
+            with tempfile.TemporaryDirectory() as empty:
+                caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
+                row["cold"] = in_new_process(name, "--first-only", **caches)["first"]
+        peers = row.pop("peers")
+        ratios = {
+            peer: round(took / row["warm"], 1)
+            for peer, took in sorted(peers.items(), key=lambda item: item[1])
+        }
+        rows[name] = row | {"ratio": min(ratios.values(), default=np.nan), "peers": ratios}
+        print(name, rows[name], file=sys.stderr, flush=True)
+    print(
+        pd.DataFrame.from_dict(rows, orient="index")
+        .sort_values("ratio")
+        .to_string(float_format="{:.3g}".format)
+    )
