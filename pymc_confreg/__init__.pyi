@@ -1,32 +1,40 @@
 from . import bounds as bounds
-from .certification.checking import Check as Check, check as check
+from . import gp as gp
+from . import hmm as hmm
+from . import ode as ode
+from .certification.checking import Check as Check
+from .certification.checking import check as check
 from .certification.counting import certify as certify
-from .certification.exits import ExitTimes as ExitTimes, exit_times as exit_times
-from .certification.shaping import confidence_region as confidence_region, recalibrate as recalibrate
+from .certification.exits import ExitTimes as ExitTimes
+from .certification.exits import exit_times as exit_times
+from .certification.shaping import confidence_region as confidence_region
+from .certification.shaping import recalibrate as recalibrate
 from .certification.simulation import simulate as simulate
 from .draws import Draws as Draws
-from .errors import (
-    ConfregError as ConfregError,
-    LimitError as LimitError,
-    ModelError as ModelError,
-    NotCertifiableError as NotCertifiableError,
-)
+from .errors import ConfregError as ConfregError
+from .errors import LimitError as LimitError
+from .errors import ModelError as ModelError
+from .errors import NotCertifiableError as NotCertifiableError
+from .gp.rollouts import from_gp as from_gp
+from .hmm import HiddenMarkov as HiddenMarkov
+from .ode.sampling import from_ode as from_ode
 from .posterior import posterior_to_confidence as posterior_to_confidence
 from .regions.design import Design as Design
 from .regions.protocol import Region as Region
-from .regions.questions import (
-    Band as Band,
-    Constraint as Constraint,
-    always as always,
-    eventually as eventually,
-    reach_avoid as reach_avoid,
-)
-from .report.other_plots import plot_exits as plot_exits, plot_phase as plot_phase
+from .regions.questions import Band as Band
+from .regions.questions import Constraint as Constraint
+from .regions.questions import always as always
+from .regions.questions import eventually as eventually
+from .regions.questions import reach_avoid as reach_avoid
+from .report.other_plots import plot_exits as plot_exits
+from .report.other_plots import plot_phase as plot_phase
+from .report.other_plots import plot_propagation as plot_propagation
 from .report.region_plot import plot_region as plot_region
 from .report.summaries import summary as summary
 from .results.certificate import Certificate as Certificate
 from .results.fitted import FittedRegion as FittedRegion
-from .results.result import CertifiedRegion as CertifiedRegion, load as load
+from .results.result import CertifiedRegion as CertifiedRegion
+from .results.result import load as load
 from .simulators.dynamics import from_dynamics as from_dynamics
 from .simulators.function import from_function as from_function
 from .simulators.model import from_pymc as from_pymc

@@ -11,6 +11,7 @@ from scipy import special
 from pymc_confreg.arrays import Array
 
 FEWEST_DRAWS = 8
+MAX_RHAT = 1.05
 
 
 def mean_ess(x: Array) -> Array:

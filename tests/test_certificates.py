@@ -1,6 +1,7 @@
 """What certificates claim, against exact coverage; and when they are refused."""
 
 import _thread
+
 import numpy as np
 import pytest
 import xarray as xr

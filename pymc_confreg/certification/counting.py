@@ -12,7 +12,7 @@ from pymc_confreg import bounds
 from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.certification.evidence import Evidence, all_draws
 from pymc_confreg.certification.study import Study, Tally, by_part_and_jointly, chosen_layout, default_samples
-from pymc_confreg.engine.batches import Batch, Purpose, read_seed
+from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, check_choice, check_probability, listing
 from pymc_confreg.regions.questions import Band, Constraint
@@ -20,6 +20,7 @@ from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.result import CertifiedRegion
+from pymc_confreg.seeds import Purpose, read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 

@@ -14,12 +14,12 @@ from scipy import special
 from pymc_confreg import bounds, diagnostics
 from pymc_confreg.arrays import Array
 from pymc_confreg.draws import Draws
-from pymc_confreg.engine.batches import Batch, Purpose, checked_matrix, stream
+from pymc_confreg.engine.batches import Batch, checked_matrix
 from pymc_confreg.errors import NotCertifiableError, check_choice
 from pymc_confreg.layout.cells import Layout
+from pymc_confreg.seeds import Purpose, stream
 from pymc_confreg.simulators.protocol import Simulator
 
-_MAX_RHAT = 1.05
 # A second chance to pass has to be harder than the first.
 _MAX_SUMMARY_RHAT = 1.03
 _OPT_IN = "given='draws' certifies the stored draws instead of the posterior."
@@ -164,11 +164,11 @@ def _weigh(simulator: Simulator, layout: Layout, given: str, seed: int, grid: Ar
         )
     notes: tuple[str, ...] = ()
     rhat, name = draws.worst_rhat()
-    if rhat > _MAX_RHAT:
+    if rhat > diagnostics.MAX_RHAT:
         draws = _trajectory_summaries(simulator, layout, seed)
         if draws.exact or draws.worst_rhat()[0] > _MAX_SUMMARY_RHAT:
             raise NotCertifiableError(
-                f"The chains have not converged: R-hat of {name!r} is {rhat:.3g}, above {_MAX_RHAT}. Sample about "
+                f"The chains have not converged: R-hat of {name!r} is {rhat:.3g}, above {diagnostics.MAX_RHAT}. Sample about "
                 f"{4 * draws.grid.size:,} draws in all, tune for longer, or reparameterise; {_OPT_IN}"
             )
         notes = (

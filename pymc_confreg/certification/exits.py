@@ -12,10 +12,10 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.certification.counting import count, fit_question
 from pymc_confreg.certification.evidence import all_draws
 from pymc_confreg.certification.study import Study, default_samples
-from pymc_confreg.engine.batches import Purpose, read_seed
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import check_probability
 from pymc_confreg.results.certificate import miss_probability
+from pymc_confreg.seeds import Purpose, read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 

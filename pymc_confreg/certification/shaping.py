@@ -10,7 +10,6 @@ from pymc_confreg.certification.calibration import Scores, calibrate
 from pymc_confreg.certification.evidence import Evidence, split_draws
 from pymc_confreg.certification.study import Study, Tally, chosen_layout, default_samples, write_certificate
 from pymc_confreg.draws import Draws
-from pymc_confreg.engine.batches import Purpose, read_seed
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, LimitError, NotCertifiableError, check_probability
 from pymc_confreg.layout.reading import read_paths
@@ -19,6 +18,7 @@ from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.result import CertifiedRegion
+from pymc_confreg.seeds import Purpose, read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 MAX_SCORES = 50_000_000

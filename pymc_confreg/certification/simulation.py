@@ -7,9 +7,10 @@ import numpy as np
 import xarray as xr
 
 from pymc_confreg.certification.study import chosen_layout
-from pymc_confreg.engine.batches import Batch, Purpose, read_seed, stream
+from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, LimitError, check_count
+from pymc_confreg.seeds import Purpose, read_seed, stream
 from pymc_confreg.simulators.protocol import Simulator
 
 MAX_VALUES = 500_000_000

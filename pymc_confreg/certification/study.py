@@ -11,7 +11,7 @@ import xarray as xr
 from pymc_confreg import bounds
 from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.certification.evidence import Evidence
-from pymc_confreg.engine.batches import Batch, Purpose, stream
+from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, check_count
 from pymc_confreg.layout.cells import Layout
@@ -22,6 +22,7 @@ from pymc_confreg.regions.protocol import any_by
 from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.results.preview import Preview
+from pymc_confreg.seeds import Purpose, stream
 from pymc_confreg.simulators.protocol import Simulator
 
 _DESIGN_VALUES = 1 << 25

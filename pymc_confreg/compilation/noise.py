@@ -4,6 +4,7 @@ Where a law is a fixed function of standard noise it is written that way. The no
 steps at once, and a time step is plain arithmetic.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,8 @@ import numpy as np
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, apply, check_size, constant, elementwise, guard
 from pymc_confreg.compilation import variates
+from pymc_confreg.compilation.graph import Value, apply, check_size, constant, elementwise, guard
 
 
 @dataclass
@@ -124,6 +125,8 @@ def _matrix_root(covariance: Array) -> Array:
     """Return R with R Rᵀ = covariance, singular ones included; NaN for what is no covariance."""
     finite = np.isfinite(covariance).all(axis=(-2, -1), keepdims=True)
     covariance = np.where(finite, covariance, 0.0)
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return np.linalg.cholesky(covariance)
     # Scaling first keeps small variances exact beside large ones.
     scale = np.sqrt(np.abs(np.diagonal(covariance, axis1=-2, axis2=-1)))[..., None]
     values, vectors = np.linalg.eigh(covariance / np.maximum(scale * scale.swapaxes(-1, -2), 1e-300))

@@ -79,9 +79,9 @@ class Symbol:
 class Tape:
     """The statements written so far, each once."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, sparse: bool) -> None:
         self.statements: dict[str, Symbol] = {}
-        self.most = most
+        self.most, self.sparse = most, sparse
 
     def assign(self, expression: str) -> Symbol:
         """Name an expression."""
@@ -96,6 +96,10 @@ class Tape:
         for fixed, other in (arguments, arguments[::-1]) if name in ("add", "multiply") else ():
             if not isinstance(fixed, Symbol) and fixed == (name == "multiply"):
                 return other
+            if self.sparse and not isinstance(fixed, Symbol) and fixed == 0:
+                return 0.0
+        if self.sparse and name == "divide" and not isinstance(arguments[0], Symbol) and arguments[0] == 0:
+            return 0.0
         if name == "power" and not isinstance(arguments[1], Symbol) and arguments[1] in range(1, 9):
             return functools.reduce(lambda a, b: a * b, [arguments[0]] * int(arguments[1]))
         return self.assign(_TEMPLATES[name].format(*map(_text, arguments)))
@@ -128,11 +132,17 @@ def _text(item: Any) -> str:
     return item.name if isinstance(item, Symbol) else f"({float(item)!r})"
 
 
-def unroll(program: Program, shapes: Sequence[Sequence[int]], width: int, most: int = MAX_STATEMENTS) -> str:
-    """Write the source of a program whose inputs have ``shapes``."""
+def unroll(
+    program: Program,
+    shapes: Sequence[Sequence[int]],
+    width: int,
+    most: int = MAX_STATEMENTS,
+    sparse: bool = False,
+) -> str:
+    """Write the source of a program whose inputs have ``shapes``. If ``sparse``, 0 times anything is 0."""
     if program.largest > most:
         raise NotUnrollableError
-    tape, inputs, row = Tape(most), [], 0
+    tape, inputs, row = Tape(most, sparse), [], 0
     for shape in shapes:
         symbols = [tape.assign(f"work[{(row + i) * width} + lane]") for i in range(math.prod(shape))]
         inputs.append(np.array(symbols, dtype=object).reshape(*shape, 1))
@@ -148,14 +158,31 @@ def _select(condition: float, yes: float, no: float) -> float:
     return yes if condition != 0 else no
 
 
+def define(source: str, key: str | None, **names: Any) -> Any:
+    """Make the one function in ``source``. With a ``key``, numba may keep its code in PyTensor's cache."""
+    names |= {"np": np, "math": math, "inf": math.inf, "nan": math.nan, "select": _select}
+    names |= {"exp": machine.exp, "tanh": machine.tanh, "__name__": __name__}
+    key = key and hashlib.sha256(f"{source_version()} {key}".encode()).hexdigest()
+    return compile_numba_function_src(source, source[len("def ") : source.index("(")], names, cache_key=key)
+
+
+def jit_options(cache: bool) -> dict[str, Any]:
+    """Return numba's options for generated code."""
+    return {"error_model": "numpy", "fastmath": {"contract"}, "cache": cache and pytensor.config.numba__cache}
+
+
+def c_function(step: Any, cache: bool) -> Any:
+    """Compile a step for :func:`machine.call_step`. Keep the result while its address is in use."""
+    return numba.cfunc("void(CPointer(float64))", **jit_options(cache))(step)
+
+
 @functools.lru_cache(maxsize=256)
 def compile_step(source: str) -> Any:
-    """Compile unrolled source, or load it from PyTensor's cache. Keep the result while its address is in use."""
-    names = {"np": np, "math": math, "inf": math.inf, "nan": math.nan, "select": _select}
-    names |= {"exp": machine.exp, "tanh": machine.tanh, "__name__": __name__}
-    key = hashlib.sha256(source.encode() + Path(machine.__file__).read_bytes()).hexdigest()
-    function = compile_numba_function_src(source, "step", names, cache_key=key)
-    cache = bool(pytensor.config.numba__cache)
-    return numba.cfunc("void(CPointer(float64))", error_model="numpy", fastmath={"contract"}, cache=cache)(
-        function
-    )
+    """Compile unrolled source, or load it from the cache."""
+    return c_function(define(source, key=source), cache=True)
+
+
+def source_version(*modules: Any) -> int:
+    """Hash modules whose kernels end up inside cached code, so that an upgrade never loads the old ones."""
+    text = b"".join(Path(module.__file__).read_bytes() for module in (machine, *modules))
+    return int.from_bytes(hashlib.sha256(text).digest()[:8])

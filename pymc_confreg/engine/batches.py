@@ -3,46 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.errors import ConfregError, ModelError
+from pymc_confreg.errors import ModelError
 from pymc_confreg.layout.cells import Layout
+from pymc_confreg.seeds import Purpose, stream
 from pymc_confreg.simulators.protocol import Simulator
 
 _BLOCK_VALUES = 1 << 19
-
-
-class Purpose(IntEnum):
-    """Each has its own streams, so that one seed never gives the same trajectory twice."""
-
-    DESIGN = 0
-    CALIBRATION = 1
-    CERTIFICATION = 2
-    SIMULATE = 3
-    ORDER = 4
-    SUMMARY = 5
-
-
-def read_seed(random_seed: Any) -> int:
-    """Turn what ``pm.sample`` accepts as a seed into the one integer that results record."""
-    if isinstance(random_seed, int | np.integer) and random_seed >= 0:
-        return int(random_seed)
-    try:
-        return int(np.random.default_rng(random_seed).integers(1 << 63))
-    except (TypeError, ValueError) as error:
-        raise ConfregError(
-            f"random_seed must be an integer from 0 up, a Generator or None; got {random_seed!r}."
-        ) from error
-
-
-def stream(seed: int, purpose: Purpose, block: int = 0) -> np.random.Generator:
-    """Return the generator of one block."""
-    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(purpose, block))))
 
 
 @dataclass(frozen=True, eq=False)

@@ -160,18 +160,20 @@ def with_states(design: Design, shape: Callable[[Design], Region]) -> Region:
     affordable = np.flatnonzero(lost < budget) if (lost < budget).any() else np.array([len(levels) - 1])
     candidates = affordable[np.unique(np.geomspace(1, len(affordable), 25).astype(int)) - 1]
 
-    def joined(rest: Region, rest_scores: Array, i: int) -> tuple[float, int, WithStates]:
+    def joined(rest: Region, rest_scores: Array, i: int) -> tuple[float, WithStates]:
         needed = np.where(state_scores > thresholds[i], np.inf, rest_scores)
         reach = min(np.quantile(needed, 1 - budget, method="higher"), rest_scores.max())
         region = WithStates(states, rest, is_state, thresholds[i] / max(reach, 1e-9))
         widths = region.at(np.full(layout.size, thresholds[i])).widths()
-        return log_size(np.where(np.isinf(widths), reach, widths), layout).sum(), i, region
+        return log_size(np.where(np.isinf(widths), reach, widths), layout).sum(), region
 
     rest = shape(continuous)
     scores = continuous.scores(rest).ravel()
-    _, best, _ = min(joined(rest, scores, i) for i in candidates)
+    sizes = np.array([joined(rest, scores, i)[0] for i in candidates])
+    # A state ruled out says more than a slightly narrower band, so near-ties go to the fewest states.
+    best = candidates[np.argmax(sizes <= sizes.min() + 0.15 * layout.n_groups)]
     if layout.by:
-        return joined(rest, scores, best)[2]
+        return joined(rest, scores, best)[1]
     # Trajectories that the state sets miss are lost already, so the rest need not make room for them.
     kept = np.ascontiguousarray(continuous.values[:, state_scores <= thresholds[best]])
     rest = shape(
@@ -181,4 +183,4 @@ def with_states(design: Design, shape: Callable[[Design], Region]) -> Region:
             delta=max(design.delta - lost[best], 0.1 * design.delta) / (1 - lost[best]),
         )
     )
-    return joined(rest, continuous.scores(rest).ravel(), best)[2]
+    return joined(rest, continuous.scores(rest).ravel(), best)[1]

@@ -1,9 +1,10 @@
-"""The phase plane and exit times."""
+"""The phase plane, exit times, and an ODE's propagated uncertainty."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from arviz_plots import PlotCollection
 
 from pymc_confreg.arrays import as_names
@@ -130,4 +131,67 @@ def plot_exits(
     for target, name in ((first, "share that first leaves"), (so_far, "share that has left")):
         canvas.label(target, dim, name)
         canvas.time_ticks(target, times, x)
+    return canvas.finish()
+
+
+def plot_propagation(
+    moments: xr.Dataset,
+    *,
+    coords: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot the mean, the pointwise band of two sds, and the variance split of an ODE's solution.
+
+    Parameters
+    ----------
+    moments : Dataset
+        From :func:`pymc_confreg.ode.propagate`.
+    coords, backend, **pc_kwargs
+        As for :func:`plot_region`.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> moments = cr.ode.propagate(lambda y, t, p: -y, y0=pm.Normal.dist(1, 0.1), times=np.linspace(0, 2, 21))
+    >>> plot = cr.plot_propagation(moments)
+    """
+    moments = moments.sel(
+        {
+            dim: labels if isinstance(labels, slice) else np.atleast_1d(labels)
+            for dim, labels in (coords or {}).items()
+        }
+    )
+    states, t = moments["state"].values.tolist(), moments["time"].values
+    titles = [f"{kind} {state}" for state in states for kind in ("mean", "variance")]
+    canvas = Canvas(titles, backend, (8.0, 4.2), {"col_wrap": 2, **pc_kwargs})
+    dashed = canvas.backend.get_default_aes("linestyle", 2, {})[1]
+    for state, band, split in zip(states, canvas.targets[::2], canvas.targets[1::2], strict=True):
+        own = moments.sel(state=state, other_state=state)
+        mean, sd = own["mean"].values, own["sd"].values
+        canvas.draw(
+            "fill_between_y",
+            "± 2 sd, pointwise",
+            t,
+            mean - 2 * sd,
+            mean + 2 * sd,
+            band,
+            color=canvas.colors[0],
+            alpha=0.3,
+        )
+        canvas.draw("line", "mean", t, mean, band, color=canvas.colors[0])
+        for part, style in (
+            ("model", {"color": canvas.ink}),
+            ("numerical", {"color": canvas.colors[1], "linestyle": dashed}),
+        ):
+            variance = own[f"cov_{part}"].values
+            canvas.draw(
+                "line", f"{part} variance", t, np.where(variance > 0, variance, np.nan), split, **style
+            )
+        canvas.backend.yscale(split, "log")
+        canvas.label(band, "time", f"y[{state}]")
+        canvas.label(split, "time", f"variance of y[{state}]")
     return canvas.finish()

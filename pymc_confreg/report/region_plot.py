@@ -72,6 +72,7 @@ def plot_region(
     var_names: str | Sequence[str] | None = None,
     coords: Mapping[str, Any] | None = None,
     observed: Any = None,
+    compare: Mapping[str, CertifiedRegion] | None = None,
     history: int | None = None,
     num_samples: int = 5,
     pointwise: bool = True,
@@ -87,6 +88,8 @@ def plot_region(
         The variables and labels to show, one panel for each series.
     observed : optional
         A real trajectory to lay over the region, in any form that ``contains`` takes.
+    compare : mapping of str to CertifiedRegion, optional
+        Other regions on the same points, drawn as outlines under these names.
     history : int, optional
         How many observed points to show before the forecast; by default four times its length, and at least 40.
     num_samples : int
@@ -108,7 +111,7 @@ def plot_region(
     """
     several = sorted(as_results(result), key=lambda one: float(np.max(one.delta)))
     widest, layout = several[0], several[0].region.layout
-    for other in several[1:]:
+    for other in [*several[1:], *(compare or {}).values()]:
         other.region.on(layout)
     shown, preview = tracks(layout, var_names, coords), widest.preview
     real = None if observed is None else read_paths(layout, observed, partial=True)[0]
@@ -127,6 +130,8 @@ def plot_region(
         frame = seen.min() - 0.1 * np.ptp(seen), seen.max() + 0.1 * np.ptp(seen)
         for depth, one in enumerate(several):
             _draw_region(canvas, target, one, track, x, frame, alpha=0.25 + 0.2 * min(depth, 3))
+        for i, (name, other) in enumerate((compare or {}).items()):
+            _draw_outline(canvas, target, canvas.text(name), other, track, x, i)
         for path in preview.examples[cells, :num_samples].T if not track.n_states else ():
             canvas.draw("line", "simulated paths", x, path, target, color="gray", width=0.6, alpha=0.7)
         if pointwise and not track.n_states:
@@ -172,6 +177,21 @@ def _history(result: CertifiedRegion, track: Track, count: int | None) -> tuple[
                 start = max(0, len(times) - (max(40, 4 * len(track.times)) if count is None else count))
                 return times[start:], series.values[start:]
     return pd.Index([]), np.empty(0)
+
+
+def _draw_outline(
+    canvas: Canvas, target: Any, label: str, result: CertifiedRegion, track: Track, x: Array, i: int
+) -> None:
+    lower, upper = (end[track.cells] for end in result.region.pieces)
+    color, style = canvas.colors[(3 + i) % 6], canvas.backend.get_default_aes("linestyle", 4, {})[2 + i % 2]
+    if track.n_states or (np.isfinite(lower).sum(axis=1) > 1).any():
+        for ends in np.hstack([lower, upper]).T:
+            canvas.draw(
+                "scatter", label, x, ends, target, color=color, size=12 if canvas.name == "matplotlib" else 4
+            )
+        return
+    for edge in (np.nanmin(lower, axis=1), np.nanmax(upper, axis=1)):
+        canvas.draw("line", label, x, edge, target, color=color, linestyle=style, width=1.4)
 
 
 def _draw_region(

@@ -184,7 +184,9 @@ class BoundModel:
             expected[axis] = len(wanted)
             found = positions(wanted, stored, dim)
             unlabelled = stored.equals(pd.RangeIndex(len(wanted))) and (
-                own != dim or own not in draws.indexes or (found < 0).all() and wanted.dtype.kind not in "iuf"
+                own != dim
+                or own not in draws.indexes
+                or ((found < 0).all() and wanted.dtype.kind not in "iuf")
             )
             if not unlabelled and (found < 0).any():
                 fault = (

@@ -1,6 +1,6 @@
 """The simulator of a lowered graph, which PyMC models and ``from_dynamics`` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ class GraphSimulator(Simulator):
 
         tabled = [value for value in ancestors(values.values(), is_tabled) if is_tabled(value)]
         self.program = Program(tabled, list(values.values()))
-        self.tables = [tabulate(value, n_draws) for value in tabled]
+        self.tables = [_tabulate(value, n_draws) for value in tabled]
         if posterior is not None:
             identity = {str(p.name): p.table for p in _parameters(tabled)}
             watched = _watched(tabled, self.tables)
@@ -58,7 +58,9 @@ class GraphSimulator(Simulator):
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw."""
-        return dict(zip(self.names, _run(self.program, self.tables, index, rng), strict=True))
+        pieces = zip(*_pieces(self.program, self.tables, index, rng), strict=True)
+        joined = (parts[0] if len(parts) == 1 else np.concatenate(parts, -1) for parts in pieces)
+        return {name: np.moveaxis(paths, -1, 0) for name, paths in zip(self.names, joined, strict=True)}
 
 
 def _is_compact(value: Value) -> bool:
@@ -68,31 +70,33 @@ def _is_compact(value: Value) -> bool:
     )
 
 
-def _run(program: Program, tables: Sequence[Array], index: Array, rng: Any) -> list[Array]:
-    """Run a program on some draws, few enough at a time to bound memory. Results have lanes first."""
+def _pieces(program: Program, tables: Sequence[Array], index: Array, rng: Any) -> Iterator[list[Array]]:
+    """Run a program on some draws, few enough at a time to bound memory."""
     lanes = max(1, _VALUES_AT_ONCE // program.largest)
-    pieces = []
     for start in range(0, len(index), lanes):
         chosen = index[start : start + lanes]
         inputs = [np.ascontiguousarray(np.moveaxis(widen(table[chosen]), 0, -1)) for table in tables]
-        pieces.append([spread(result, len(chosen)) for result in program(inputs, rng, len(chosen))])
-    joined = (
-        pieces[0] if len(pieces) == 1 else [np.concatenate(parts, -1) for parts in zip(*pieces, strict=True)]
-    )
-    return [np.moveaxis(result, -1, 0) for result in joined]
+        yield [spread(result, len(chosen)) for result in program(inputs, rng, len(chosen))]
 
 
 def _parameters(values: Sequence[Value]) -> list[Parameter]:
     return [value for value in ancestors(values) if isinstance(value, Parameter)]
 
 
-def tabulate(value: Value, n_draws: int) -> Array:
-    """Compute a value that involves no noise, for every draw."""
+def per_draw(values: Sequence[Value], n_draws: int) -> Iterator[list[Array]]:
+    """Compute values that involve no noise, for a few draws at a time, with draws first."""
+    parameters = _parameters(values)
+    for piece in _pieces(
+        Program(parameters, values), [p.table for p in parameters], np.arange(n_draws), None
+    ):
+        yield [np.moveaxis(result, -1, 0) for result in piece]
+
+
+def _tabulate(value: Value, n_draws: int) -> Array:
     if isinstance(value, Parameter):
         return value.table
-    parameters = _parameters([value])
-    (table,) = _run(Program(parameters, [value]), [p.table for p in parameters], np.arange(n_draws), None)
-    return np.ascontiguousarray(table)
+    # Copies, since a view of a few entries would keep all of its piece alive.
+    return np.concatenate([piece.copy() for (piece,) in per_draw([value], n_draws)])
 
 
 def _watched(tabled: Sequence[Value], tables: Sequence[Array]) -> dict[str, Array]:
@@ -118,7 +122,7 @@ class UserCode:
 
     def __init__(self, posterior: xr.Dataset | None) -> None:
         self.posterior = xr.Dataset() if posterior is None else posterior
-        self.lower = Lowering(bind=self._refuse_model_variables)
+        self.lower = Lowering(bind=self.bind)
         self.p = Parameters([str(name) for name in self.posterior], self._parameter)
 
     def _parameter(self, name: str) -> Variable:
@@ -131,13 +135,14 @@ class UserCode:
         self.lower.known[variable] = value
         return variable
 
-    @staticmethod
-    def _refuse_model_variables(variable: Variable) -> None:
+    def bind(self, variable: Variable) -> Value | None:
+        """Refuse the variables of a model; lower all others as they are defined."""
         if variable.name and variable.owner and isinstance(variable.owner.op, RNGConsumerOp):
             raise ModelError(
                 f"The function uses the model's variable {variable.name!r}, which would be drawn from its prior. "
                 f"Write p[{variable.name!r}] for its posterior draws, and .dist() for noise."
             )
+        return None
 
 
 def as_tensor(item: Any) -> Variable:

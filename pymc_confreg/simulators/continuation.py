@@ -35,7 +35,7 @@ class Continuation:
     def __call__(self, value: Value, axis: int) -> Value:
         """Return the next entries of ``value`` along ``axis``."""
         if (value, axis) not in self.futures:
-            future = self.named(value, axis) or _future(value.operation, self, value, axis)
+            future = self.named(value, axis) or future_of(value.operation, self, value, axis)
             self.futures[value, axis] = future
         return self.futures[value, axis]
 
@@ -63,7 +63,8 @@ _BY_HAND = "Write a forecast model that shares names with the trace, or use cr.f
 
 
 @functools.singledispatch
-def _future(operation: Any, ahead: Continuation, value: Value, axis: int) -> Value:
+def future_of(operation: Any, ahead: Continuation, value: Value, axis: int) -> Value:
+    """Continue the result of an operation. By default only a constant that does not change in time can be."""
     if value.varies != Varies.NEVER:
         raise ahead.refuse(
             value, f"it passes through an operation that has no continuation in time. {_BY_HAND}"
@@ -82,24 +83,24 @@ def _aligned(ahead: Continuation, value: Value, axis: int, inputs: Sequence[Valu
     return [ahead.operand(source, axis - len(value.shape) + len(source.shape)) for source in inputs]
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Map, ahead: Continuation, value: Value, axis: int) -> Value:
     return apply(operation, *_aligned(ahead, value, axis, value.inputs))
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Broadcast, ahead: Continuation, value: Value, axis: int) -> Value:
     return _aligned(ahead, value, axis, value.inputs)[0].broadcast(ahead.resized(value.shape, axis))
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Stacked, ahead: Continuation, value: Value, axis: int) -> Value:
     if axis >= len(value.shape) - 2 or value.shape != value.inputs[0].shape:
         raise ahead.refuse(value, f"time is an axis of a matrix function. {_BY_HAND}")
     return apply(operation, ahead(value.inputs[0], axis))
 
 
-@_future.register
+@future_of.register
 def _(operation: Draw, ahead: Continuation, value: Value, axis: int) -> Value:
     if axis >= len(operation.size) or operation.one_by_one:
         raise ahead.refuse(value, f"its distribution is not known to be independent over time. {_BY_HAND}")
@@ -107,19 +108,19 @@ def _(operation: Draw, ahead: Continuation, value: Value, axis: int) -> Value:
     return apply(resized, *(ahead.operand(source, axis) for source in value.inputs))
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Range, ahead: Continuation, value: Value, axis: int) -> Value:
     return apply(ops.Range(operation.start + operation.count * operation.step, operation.step, ahead.steps))
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Shuffle, ahead: Continuation, value: Value, axis: int) -> Value:
     if operation.order[axis] == "x":
         raise ahead.refuse(value, "it has a single value along time, so there is no series to continue.")
     return apply(operation, ahead(value.inputs[0], operation.order[axis]))
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Reshape, ahead: Continuation, value: Value, axis: int) -> Value:
     (source,) = value.inputs
     for own, length in enumerate(source.shape):
@@ -130,7 +131,7 @@ def _(operation: ops.Reshape, ahead: Continuation, value: Value, axis: int) -> V
     )
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Reduce, ahead: Continuation, value: Value, axis: int) -> Value:
     (source,) = value.inputs
     return apply(
@@ -138,7 +139,7 @@ def _(operation: ops.Reduce, ahead: Continuation, value: Value, axis: int) -> Va
     )
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Accumulate, ahead: Continuation, value: Value, axis: int) -> Value:
     running = apply(operation, ahead(value.inputs[0], axis))
     if axis != operation.axis:
@@ -147,7 +148,7 @@ def _(operation: ops.Accumulate, ahead: Continuation, value: Value, axis: int) -
     return last + running if operation.ufunc is np.add else last * running
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Join, ahead: Continuation, value: Value, axis: int) -> Value:
     if axis != operation.axis:
         return apply(operation, *(ahead(part, axis) for part in value.inputs))
@@ -156,7 +157,7 @@ def _(operation: ops.Join, ahead: Continuation, value: Value, axis: int) -> Valu
     return ahead(value.inputs[-1], axis)
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.MatMul, ahead: Continuation, value: Value, axis: int) -> Value:
     left, right = value.inputs
     from_end = len(value.shape) - axis
@@ -169,7 +170,7 @@ def _(operation: ops.MatMul, ahead: Continuation, value: Value, axis: int) -> Va
     return apply(operation, *((future, right) if from_end == 2 else (left, future)))
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Index, ahead: Continuation, value: Value, axis: int) -> Value:
     source, *indices = value.inputs
     pattern = [*operation.pattern, *[slice(None)] * (len(source.shape) - len(operation.pattern))]
@@ -213,11 +214,11 @@ def _from_position(ahead: Continuation, source: Value, axis: int, start: int) ->
     return join([known, ahead(source, axis).take(slice(lacking), axis)], axis) if lacking else known
 
 
-@_future.register
+@future_of.register
 def _(operation: ops.Pick, ahead: Continuation, value: Value, axis: int) -> Value:
     (loop,) = value.inputs
     if not isinstance(loop.operation, Loop) or axis != 0:
-        return _future(None, ahead, value, axis)
+        return future_of(None, ahead, value, axis)
     if (loop, 0) not in ahead.futures:
         ahead.futures[loop, 0] = resume(
             ahead, loop, [apply(ops.Pick(i), loop) for i in range(len(loop.probe))]

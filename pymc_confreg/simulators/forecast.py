@@ -31,6 +31,7 @@ class Forecast:
         self.ahead = Continuation(steps, self._named_future)
         self.continued: list[str] = []
         self.covariates: set[str] = set()
+        self.dtypes: dict[str, str | None] = {}
         self.states: dict[str, dict[str, tuple[Value, int]]] = {}
 
     def axis(self, name: str) -> int:
@@ -134,7 +135,7 @@ class Forecast:
         future = continue_series(distribution.owner.op, series)
         self.ahead.owners.pop()
         self.continued.append(variable.name)
-        self.states[variable.name] = series.states
+        self.states[variable.name], self.dtypes[variable.name] = series.states, series.dtype
         return future
 
     def _future_data(self, name: str, past: Value, axis: int) -> Value:

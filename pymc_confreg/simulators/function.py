@@ -16,14 +16,14 @@ from pymc_confreg.simulators.protocol import Simulator
 class Parameters(Mapping[str, Any]):
     """The posterior's variables by name, made on first use, with a record of which were used."""
 
-    def __init__(self, names: Sequence[str], make: Callable[[str], Any]) -> None:
-        self._names, self._make = list(names), make
+    def __init__(self, names: Sequence[str], make: Callable[[str], Any], source: str = "the trace") -> None:
+        self._names, self._make, self._source = list(names), make, source
         self.used: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._names:
             raise _MissingParameterError(
-                f"{name!r} is not in the trace, which has {listing(self._names)}. "
+                f"{name!r} is not in {self._source}, which has {listing(self._names)}. "
                 "Correct the name, or pass the trace that has it."
             )
         if name not in self.used:

@@ -19,7 +19,7 @@ from pymc_confreg.simulators.compiled import GraphSimulator, Parameter
 from pymc_confreg.simulators.forecast import Forecast
 from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
-from pymc_confreg.simulators.series import time_axis
+from pymc_confreg.simulators.series import aligned_draws, time_axis
 
 
 def from_pymc(
@@ -71,6 +71,8 @@ def from_pymc(
     idata, data, sample_vars = open_trace(idata), dict(data or {}), as_names(sample_vars)
     labels = {dim: as_index(given) for dim, given in (coords or {}).items()}
     posterior = read_posterior(idata)
+    for variable in model.basic_RVs if posterior is not None else ():
+        posterior = aligned_draws(variable.owner.op, variable, model, posterior)
     bound = BoundModel(model, posterior, sample_vars, keep_observed=steps is not None)
     requested = as_names(var_names) or _default_names(bound)
     names = list(dict.fromkeys(name if name in model else name.removesuffix("_state") for name in requested))
@@ -173,7 +175,9 @@ def _describe_forecast(
         labels: dict[str, pd.Index] = bound.labels | {
             dims[axis]: forecast.labels(bound.dims(name)[axis], past.shape[axis])
         }
-        variables[name] = output(values[name].shape, dims, labels, variable.dtype, time_dim=dims[axis])
+        variables[name] = output(
+            values[name].shape, dims, labels, forecast.dtypes.get(name) or variable.dtype, time_dim=dims[axis]
+        )
         for suffix, (state, count) in forecast.states.get(name, {}).items():
             own = dims[: len(state.shape)]
             variables[name + suffix] = output(

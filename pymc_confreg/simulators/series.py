@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.timeseries import AutoRegressiveRV, EulerMaruyamaRV, GARCH11RV, RandomWalkRV
+import xarray as xr
+from pymc.distributions.timeseries import GARCH11RV, AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pytensor.graph.basic import Variable
 
 from pymc_confreg.compilation import operations as ops
@@ -22,7 +23,8 @@ from pymc_confreg.simulators.continuation import Continuation, resume
 class Series:
     """A random variable whose past is known, and what is needed to continue it.
 
-    A rule may add to ``states``: outputs, by suffix, that hold one of so many hidden states per step.
+    A rule may add to ``states``: outputs, by suffix, that hold one of so many hidden states per step. It
+    sets ``dtype`` if the future's is not the variable's.
     """
 
     variable: Variable
@@ -31,6 +33,7 @@ class Series:
     lower: Lowering
     ahead: Continuation
     states: dict[str, tuple[Value, int]] = field(default_factory=dict)
+    dtype: str | None = None
 
     @property
     def inputs(self) -> Sequence[Variable]:
@@ -50,6 +53,12 @@ def time_axis(op: Any, variable: Variable) -> int | None:
 
 for _kind in (AutoRegressiveRV, GARCH11RV, EulerMaruyamaRV, RandomWalkRV):
     time_axis.register(_kind, lambda op, variable: variable.ndim - op.ndim_supp)
+
+
+@functools.singledispatch
+def aligned_draws(op: Any, variable: Variable, model: Any, posterior: xr.Dataset) -> xr.Dataset:
+    """Return the draws with any arbitrary numbering, such as that of hidden states, made to agree."""
+    return posterior
 
 
 @functools.singledispatch

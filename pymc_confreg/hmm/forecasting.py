@@ -1,0 +1,209 @@
+"""Rolling a hidden Markov model forward: states first, then one emission for each step."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.graph import Value, apply, constant, elementwise, guard, join
+from pymc_confreg.compilation.lowering import Lowering
+from pymc_confreg.compilation.noise import categorical, uniform
+from pymc_confreg.draws import open_trace, read_posterior, trace_assumptions
+from pymc_confreg.errors import ConfregError, ModelError, check_count, listing
+from pymc_confreg.hmm import recursions
+from pymc_confreg.hmm.decoding import as_stack, chain_inputs, find_variable
+from pymc_confreg.hmm.distribution import HiddenMarkovRV
+from pymc_confreg.layout.cells import check_cells, output
+from pymc_confreg.simulators.binding import BoundModel
+from pymc_confreg.simulators.compiled import GraphSimulator
+from pymc_confreg.simulators.continuation import Continuation
+from pymc_confreg.simulators.function import combine_outputs
+from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.series import Series, aligned_draws, continue_series, time_axis
+
+time_axis.register(HiddenMarkovRV, lambda op, variable: variable.ndim - op.ndim_supp)
+
+
+def _last_filtered(log_lik: Array, P: Array, first: Array) -> Array:
+    filtered = recursions.forward_backward(*as_stack(log_lik, P, first))[-1]
+    return filtered[:, -1].reshape(-1, *log_lik.shape[1:-2], log_lik.shape[-1])
+
+
+def _by_sequence(x: Array, batch: tuple[int, ...], core: int, lanes: int) -> Array:
+    """Shape an array as (sequence, *core axes, lane)."""
+    full = np.broadcast_to(x, (*batch, *x.shape[-1 - core : -1], lanes))
+    return np.require(full, float, ["C", "W"]).reshape(math.prod(batch), *full.shape[len(batch) :])
+
+
+class _Walk(ops.Operation):
+    """The states that follow ``start``, given each row's running sums and one uniform per step."""
+
+    def __call__(self, start: Array, running: Array, uniforms: Array) -> Array:
+        batch, lanes = uniforms.shape[:-2], uniforms.shape[-1]
+        arrays = [
+            _by_sequence(x, batch, core, lanes) for x, core in ((start, 0), (running, 3), (uniforms, 1))
+        ]
+        states = np.empty(arrays[-1].shape)
+        _walk(*arrays, states)
+        return states.reshape(uniforms.shape)
+
+
+@kernel
+def _walk(start: Array, running: Array, uniforms: Array, states: Array) -> None:
+    n_states, lanes = running.shape[2], start.shape[1]
+    for sequence in range(len(start)):
+        for first in range(0, lanes, 64):
+            for t in range(uniforms.shape[1]):
+                table, after = running[sequence, t % running.shape[1]], states[sequence, t]
+                before = states[sequence, t - 1] if t else start[sequence]
+                for lane in range(first, min(first + 64, lanes)):
+                    state, u, passed = before[lane], uniforms[sequence, t, lane], 0
+                    row = np.uint64(state if state >= 0 else 0)
+                    for j in range(n_states - 1):
+                        passed += table[row, j, lane] <= u
+                    after[lane] = passed if state >= 0 else np.nan
+
+
+class _ByState(ops.Operation):
+    """From a table (..., time or 1, state, value), each step's entry for its state."""
+
+    def __call__(self, table: Array, states: Array) -> Array:
+        batch, lanes = states.shape[:-2], states.shape[-1]
+        picked = np.empty((math.prod(batch), states.shape[-2], table.shape[-2], lanes))
+        _pick(_by_sequence(table, batch, 3, lanes), _by_sequence(states, batch, 1, lanes), picked)
+        return picked.reshape(*states.shape[:-1], -1, lanes)
+
+
+@kernel
+def _pick(table: Array, states: Array, picked: Array) -> None:
+    for sequence in range(len(states)):
+        for t in range(states.shape[1]):
+            entries, state = table[sequence, t % table.shape[1]], states[sequence, t]
+            for i in range(picked.shape[2]):
+                target = picked[sequence, t, i]
+                for lane in range(len(state)):
+                    target[lane] = entries[np.uint64(state[lane]), i, lane] if state[lane] >= 0 else np.nan
+
+
+def _by_state(table: Value, states: Value) -> Value:
+    axis = len(states.shape)
+    core = table.shape[axis + 1 :]
+    if table.shape[axis] == 1:
+        return table.take(0, axis)
+    return apply(_ByState(), table.reshape((*table.shape[: axis + 1], math.prod(core))), states).reshape(
+        states.shape + core
+    )
+
+
+def _states(start: Value, P: Value, steps: int) -> Value:
+    every_axis = tuple(range(len(P.shape)))
+    running = apply(ops.Accumulate(np.add, every_axis[-1]), P)
+    row_error = elementwise(np.abs, running.take(slice(-1, None)) - 1)
+    sound = elementwise(
+        np.logical_and, elementwise(np.greater_equal, P, 0), elementwise(np.less, row_error, 1e-3)
+    )
+    start = guard(start, apply(ops.Reduce(np.logical_and, every_axis), sound))
+    return apply(_Walk(), start, running / running.take(slice(-1, None)), uniform((*start.shape, steps)))
+
+
+def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Continuation) -> Value:
+    op, axis = emission.owner.op, len(states.shape) - 1
+    if not isinstance(op, RandomVariable):
+        return _by_state(ahead(lower(emission), axis), states)
+    symbols = []
+    for parameter in op.dist_params(emission.owner):
+        picked = _by_state(ahead.operand(lower(parameter), axis), states)
+        symbols.append(pt.tensor(dtype=parameter.dtype, shape=picked.shape))
+        lower.known[symbols[-1]] = picked
+    return lower(
+        op(*symbols, size=states.shape, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1]
+    )
+
+
+@continue_series.register
+def _continue(op: HiddenMarkovRV, series: Series) -> Value:
+    inputs = chain_inputs(series.variable, series.lower)
+    filtered = series.ahead.fitted(apply(ops.Stacked(_last_filtered), *inputs))
+    last = categorical(filtered.shape[:-1], filtered)
+    states = _states(last, series.ahead.operand(inputs[1], series.axis), series.ahead.steps)
+    series.states["_state"] = states, filtered.shape[-1]
+    series.dtype = series.inputs[2].dtype
+    return _emit(series.inputs[2], states, series.lower, series.ahead)
+
+
+def from_state(
+    idata: Any, model: pm.Model | None = None, var_name: str | None = None, *, state: int, steps: int
+) -> Simulator:
+    """Simulate a hidden Markov model from a given state, as Lederer et al. (2020) do.
+
+    To go on from the end of the data instead, use :func:`pymc_confreg.from_pymc` with ``steps``.
+
+    Parameters
+    ----------
+    idata, model, var_name
+        As for :func:`state_probabilities`.
+    state : int
+        The state at time 0, numbered from 0.
+    steps : int
+        The number of transitions, K.
+
+    Returns
+    -------
+    Simulator
+        Gives the variable and its ``_state`` at ``time`` 0 to K.
+
+    Examples
+    --------
+    >>> with pm.Model() as model:
+    ...     y = cr.HiddenMarkov("y", [[0, 1], [1, 0]], pm.Normal.dist([0, 3], 1))
+    >>> cr.simulate(cr.hmm.from_state(None, model, state=1, steps=3), 1)["y_state"].values
+    array([[1, 0, 1, 0]])
+    """
+    check_cells(steps := check_count("steps", steps))
+    idata, model = open_trace(idata), pm.modelcontext(model)
+    variable, posterior = find_variable(model, var_name), read_posterior(idata)
+    posterior = (
+        posterior if posterior is None else aligned_draws(variable.owner.op, variable, model, posterior)
+    )
+    bound, (matrices, _, emission) = (
+        BoundModel(model, posterior, (), keep_observed=True),
+        variable.owner.inputs[:3],
+    )
+    P, name = bound.lower(matrices), variable.name
+    *batch, _, n_states = bound.lower(emission).shape[: matrices.ndim - 1]
+    if check_count("state", state, least=0) >= n_states:
+        raise ConfregError(f"States are numbered 0 to {n_states - 1}; got state={state}.")
+
+    def no_covariates(value: Value, axis: int) -> None:
+        if value in bound.variables:
+            raise ModelError(
+                f"{value.name!r} varies in time. Use cr.from_pymc with steps= and data= instead."
+            )
+
+    ahead, start = Continuation(steps + 1, no_covariates), constant(np.full(batch, float(state)))
+    ahead.owners.append(name)
+    later = _states(start, ahead.operand(P, len(batch)), steps)
+    states = join([start.expand(-1), later], -1)
+    values = {name: _emit(emission, states, bound.lower, ahead), f"{name}_state": states}
+    fresh = [v.name for v in bound.drawn(list(values.values()))]
+    if fresh and posterior is not None:
+        raise ModelError(
+            f"The trace has no {listing(fresh)}, so it would be drawn from its prior. Pass this model's trace."
+        )
+    dims = ["time" if i == len(batch) else dim or f"{name}_dim_{i}" for i, dim in enumerate(bound.dims(name))]
+    labels = {dim: index for dim, index in bound.labels.items() if dim != "time"}
+    outputs = {
+        name: output(values[name].shape, dims, labels, emission.dtype, time_dim="time"),
+        f"{name}_state": output(
+            states.shape, dims[: len(states.shape)], labels, int, time_dim="time", n_states=n_states
+        ),
+    }
+    simulator = GraphSimulator(values, combine_outputs(outputs), posterior)
+    simulator.assumptions, simulator.fresh = trace_assumptions(idata), (*fresh, name)
+    return simulator
