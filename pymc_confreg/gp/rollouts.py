@@ -1,0 +1,201 @@
+"""Trajectories of a GP state-space model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pymc_confreg.arrays import Array, as_floats
+from pymc_confreg.compilation.graph import Program, placeholder
+from pymc_confreg.compilation.operations import spread
+from pymc_confreg.compilation.variates import standard_normal
+from pymc_confreg.draws import Draws
+from pymc_confreg.errors import ConfregError, check_count
+from pymc_confreg.gp.functions import Functions
+from pymc_confreg.gp.process import GaussianProcess
+from pymc_confreg.layout.cells import output
+from pymc_confreg.simulators.compiled import UserCode, as_tensor
+from pymc_confreg.simulators.dynamics import read_inputs
+from pymc_confreg.simulators.function import combine_outputs
+from pymc_confreg.simulators.protocol import Simulator
+
+_VALUES_PER_BLOCK = 40_000_000
+
+
+class GPSimulator(Simulator):
+    """See :func:`from_gp`."""
+
+    def __init__(
+        self,
+        transition: GaussianProcess,
+        observation: GaussianProcess | None,
+        start: Program,
+        steps: int,
+        inputs: Array,
+        policy: Program | None,
+        process_sd: Array | None,
+    ) -> None:
+        self.transition, self.observation, self.start, self.steps = transition, observation, start, steps
+        self.inputs, self.policy, self.process_sd = inputs, policy, process_sd
+        models = [gp for gp in (transition, observation) if gp]
+        sampled = [Draws.from_dataset(gp.posterior) for gp in models if gp.posterior is not None]
+        if len({draws.grid.shape for draws in sampled}) > 1:
+            raise ConfregError("The two GPs have different numbers of chains or draws. Sample both alike.")
+        if sampled:
+            values = {
+                name + " of the observation" * i: v
+                for i, d in enumerate(sampled)
+                for name, v in d.values.items()
+            }
+            self.draws = Draws(sampled[0].chain, sampled[0].draw, values)
+        notes = [note for gp in models for note in gp.assumptions]
+        notes += [
+            f"The GP's posterior is approximated with {gp.inducing} inducing points."
+            for gp in models
+            if gp.inducing
+        ]
+        self.assumptions = tuple(dict.fromkeys(notes))
+
+    def fit_block_size(self) -> None:
+        """Size blocks by how much memory two trial trajectories take."""
+        _, functions = self._roll(np.zeros(2, dtype=int), np.random.default_rng(0))
+        self.block_size = int(np.clip(_VALUES_PER_BLOCK // sum(f.rows.shape[1] for f in functions), 1, 256))
+
+    def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
+        """Make one trajectory for each draw."""
+        return {name: np.moveaxis(paths, -1, 0) for name, paths in self._roll(index, rng)[0].items()}
+
+    def _roll(self, index: Array, rng: np.random.Generator) -> tuple[dict[str, Array], list[Functions]]:
+        gp, lanes, d = self.transition, len(index), self.transition.n_outputs
+        functions = [Functions(gp, i, index, rng) for i in range(d)]
+        normals = standard_normal(rng, (self.steps, d, lanes))
+        sd = _noise_sd(gp, index) if self.process_sd is None else self.process_sd[:, None]
+        x = np.empty((gp.lags + self.steps, d, lanes))
+        x[: gp.lags] = self.start([], rng, lanes)[0]
+        x[gp.lags :] = sd * standard_normal(rng, normals.shape) if sd.any() else 0
+        u = np.repeat(self.inputs[..., None], lanes, axis=2)
+        with np.errstate(all="ignore"):
+            for k in range(self.steps):
+                now = k + gp.lags - 1
+                if self.policy:
+                    u[k + gp.input_lags - 1] += spread(self.policy([x[now]], rng, lanes)[0], lanes)
+                windows = (x[k : now + 1], u[k : k + gp.input_lags])
+                point = np.concatenate([window[::-1].reshape(-1, lanes) for window in windows])
+                for i, function in enumerate(functions):
+                    x[now + 1, i] += function(point, normals[k, i])
+            paths = {"x": x[gp.lags - 1 :]}
+            if self.observation:
+                sensors = [
+                    Functions(self.observation, i, index, rng) for i in range(self.observation.n_outputs)
+                ]
+                normals, noise = standard_normal(rng, (2, self.steps + 1, len(sensors), lanes))
+                seen = [
+                    [h(state, z) for h, z in zip(sensors, zs, strict=True)]
+                    for state, zs in zip(paths["x"], normals, strict=True)
+                ]
+                paths["y"], functions = seen + _noise_sd(self.observation, index) * noise, functions + sensors
+        return paths, functions
+
+
+def _noise_sd(gp: GaussianProcess, index: Array) -> Array:
+    return gp.tables["noise_sd"][index * (gp.posterior is not None)].T
+
+
+def from_gp(
+    transition: GaussianProcess,
+    *,
+    x0: Any,
+    steps: int,
+    observation: GaussianProcess | None = None,
+    inputs: Any = None,
+    policy: Callable[..., Any] | None = None,
+    process_sd: Any = None,
+    coords: Mapping[str, Any] | None = None,
+) -> Simulator:
+    """Simulate x[k+1] = f(x[k], u[k]) + noise, with one function f from the GP for each whole trajectory.
+
+    Each value of f is exact to within 1e-5 of the GP's amplitude.
+
+    Parameters
+    ----------
+    transition : GaussianProcess
+        From the state, followed by any inputs, to the next state.
+    x0 : array_like or distribution
+        The start. For a GP with ``lags``, that many states, oldest first.
+    steps : int
+        The number of transitions, K.
+    observation : GaussianProcess, optional
+        From the state to ``y``, which includes this GP's noise.
+    inputs : array_like, optional
+        One row for each transition; for a GP with ``input_lags``, preceded by ``input_lags − 1`` earlier rows.
+    policy : callable, optional
+        ``policy(x)``, written in PyTensor for one state, gives an input, which is added to any ``inputs``.
+    process_sd : float or array_like, optional
+        By default the transition's fitted noise; 0 for none.
+    coords : mapping, optional
+        Labels for ``time`` (K + 1 of them), ``state`` and ``output``.
+
+    Returns
+    -------
+    Simulator
+        Gives ``x`` (time, state) at ``time`` 0 to K, and ``y`` (time, output) with an observation model.
+
+    Examples
+    --------
+    >>> x = np.linspace(-3, 3, 30)
+    >>> gp = cr.gp.GaussianProcess(x, 2 * np.sin(x), lengthscale=1.5, amplitude=2, noise_sd=0.05)
+    >>> cr.simulate(cr.from_gp(gp, x0=[1.0], steps=20), 100)["x"].shape
+    (100, 21, 1)
+    """
+    if not all(isinstance(gp, GaussianProcess) for gp in (transition, observation or transition)):
+        raise ConfregError(
+            "from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes."
+        )
+    steps, d, code = check_count("steps", steps), transition.n_outputs, UserCode(None)
+    variables = {"x": output((steps + 1, d), ["time", "state"], coords or {}, time_dim="time")}
+    if observation:
+        if observation.n_inputs != d:
+            raise ConfregError(
+                f"The observation GP has {observation.n_inputs} inputs, but the state has {d} values."
+            )
+        variables["y"] = output(
+            (steps + 1, observation.n_outputs), ["time", "output"], coords or {}, time_dim="time"
+        )
+    start = code.lower(as_tensor(x0))
+    if start.size != transition.lags * d or not np.isfinite(start.probe).all():
+        raise ConfregError(
+            f"x0 needs {transition.lags * d} finite values, {d} for each lag; it has shape {start.shape}."
+        )
+
+    n_controls = (transition.n_inputs - transition.lags * d) // transition.input_lags
+    n_rows = steps + transition.input_lags - 1
+    controls = (
+        np.zeros((n_rows, max(n_controls, 0)))
+        if inputs is None
+        else read_inputs(inputs, n_rows).reshape(n_rows, -1)
+    )
+    if controls.shape[1] != n_controls or (n_controls > 0) != (inputs is not None or policy is not None):
+        raise ConfregError(
+            f"The GP maps {transition.n_inputs} inputs to {d} states, which leaves {n_controls} controls. "
+            "Pass exactly that many, through inputs or policy."
+        )
+    feedback = None
+    if policy:
+        state = placeholder(np.zeros((d, 1)))
+        action = code.lower(as_tensor(policy(code.symbol(state))))
+        if action.size != n_controls:
+            raise ConfregError(
+                f"policy must give {n_controls} values for one state; it gave shape {action.shape}."
+            )
+        feedback = Program([state], [action.reshape([n_controls])])
+    if process_sd is not None:
+        process_sd = as_floats(process_sd).ravel()
+        if len(process_sd) not in (1, d) or not (np.isfinite(process_sd) & (process_sd >= 0)).all():
+            raise ConfregError(f"process_sd must be one sd, or {d}, from 0 up; got {process_sd}.")
+    first = Program([], [start.reshape((transition.lags, d))])
+    simulator = GPSimulator(
+        transition, observation, first, steps, controls.astype(float), feedback, process_sd
+    )
+    simulator.outputs = combine_outputs(variables)
+    simulator.fit_block_size()
+    return simulator
