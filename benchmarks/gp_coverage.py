@@ -47,7 +47,7 @@ def redrawing(gp):
 
 def coverage(method, n_pairs, seed):
     x, x_next, truths = problem(n_pairs, np.random.default_rng(seed))
-    if method in ("ml", "mcmc"):
+    if method in ("ml", "mixture", "mcmc"):
         gp = cr.gp.fit(x, x_next, mean="identity", method=method, random_seed=seed)
     else:
         gp = cr.gp.GaussianProcess(x, x_next, mean="identity", **TRUE)
@@ -64,7 +64,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", type=int, default=200, help="training sets for each row")
     parser.add_argument("--pairs", type=int, nargs="+", default=[20, 200])
-    parser.add_argument("--methods", nargs="+", default=["known", "redrawn", "ml", "mcmc"])
+    parser.add_argument("--methods", nargs="+", default=["known", "redrawn", "ml", "mixture", "mcmc"])
     arguments = parser.parse_args()
     for method in arguments.methods:
         for n_pairs in arguments.pairs:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import resource
 import subprocess
@@ -15,7 +16,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-CASES = {}
+CASES, NOTES = {}, []
+QUIET = {"random_seed": 0, "progressbar": False}
+logging.getLogger("pymc").addFilter(lambda record: False)
 
 
 def case(name, **arguments):
@@ -82,8 +85,8 @@ def measure(name, first_only):
     for peer, entry in calls.items():
         call, factor = entry if isinstance(entry, tuple) else (entry, 1)
         first = seconds(call)
-        row["peers"][peer] = factor * min(first, best(call))
-    return row
+        row["peers"][peer] = factor * (first if first > 10 else best(call))
+    return row | {"notes": "; ".join(NOTES)}
 
 
 def in_new_process(name, *flags, **environment):
@@ -110,7 +113,11 @@ def main():
         return
     rows = {}
     for name in (name for name in CASES if any(text in name for text in arguments.only)):
-        row = in_new_process(name)
+        try:
+            row = in_new_process(name)
+        except RuntimeError as error:
+            print(f"{name} failed: {str(error)[-1500:]}", file=sys.stderr)
+            continue
         if arguments.cold:
             with tempfile.TemporaryDirectory() as empty:
                 caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
@@ -127,3 +134,24 @@ def main():
         .sort_values("ratio")
         .to_string(float_format="{:.3g}".format)
     )
+
+
+def one_core():
+    """Pin this process before JAX starts, for comparisons per core."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+def jax64():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return jax
+
+
+def repeated(call, times):
+    return lambda: [call() for _ in range(times)]
+
+
+def note(text):
+    """Report a figure that is not a time, such as an error."""
+    NOTES.append(text)

@@ -1,6 +1,6 @@
 """Algorithm 1: PyMC models, ``from_dynamics``, and the verbs."""
 
-import logging
+import functools
 
 import numpy as np
 import pymc as pm
@@ -8,10 +8,8 @@ import pytensor
 import pytensor.tensor as pt
 
 import pymc_confreg as cr
-from benchmarks.harness import case, draws, numpy_peers
+from benchmarks.harness import QUIET, case, draws, jax64, numpy_peers
 
-logging.getLogger("pymc").setLevel(logging.ERROR)
-QUIET = {"random_seed": 0, "progressbar": False}
 LIMITS = cr.Band(-9, 9)
 PAST = np.sin(np.arange(60.0))
 
@@ -61,10 +59,9 @@ AR_STEP = lambda x, p, rng, size: (
 )
 
 
-def jax_ar(n, steps):
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
+@functools.cache
+def jax_ar(steps):
+    jax = jax64()
     rho, s = (jax.numpy.array(AR_DRAWS[name].values.reshape(4000, -1).T) for name in ("rho", "s"))
 
     @jax.jit
@@ -80,7 +77,7 @@ def jax_ar(n, steps):
         start = (a * 0 + PAST[-1], a * 0 + PAST[-2], a > 99)
         return jax.lax.scan(step, start, jax.random.split(key, steps))[0][2].sum()
 
-    return int(sum(block(key) for key in jax.random.split(jax.random.key(0), n // 50_000)))
+    return lambda n: int(sum(block(key) for key in jax.random.split(jax.random.key(0), n // 50_000)))
 
 
 @case("certify: pm.AR, 100 steps, 1e6 paths", dynamics=False)
@@ -101,7 +98,7 @@ def ar(dynamics, n=10**6, steps=100):
     return {
         "ours": ours,
         **numpy_peers(by_hand, n),
-        "JAX": lambda: jax_ar(n, steps),
+        "JAX": lambda: jax_ar(steps)(n),
         **predictive(AR_DRAWS, ar_model(steps), n),
     }
 

@@ -43,15 +43,15 @@ def compare_rules(n_reference: int = 2**17) -> pd.DataFrame:
     """Give the worst relative error of the sd, by the paper's method and by the default, against many solves."""
     rows = {}
     for name, (problem, dt) in problems().items():
-        reference = cr.ode.propagate(**problem, rule="sobol", n_nodes=n_reference, order=4, random_seed=1)[
-            "sd"
-        ][1:]
+        many = cr.ode.propagate(**problem, rule="sobol", n_nodes=n_reference, order=4, random_seed=1)
+        reference = many["sd"][1:]
         paper, default = (
             cr.ode.propagate(**problem, rule="cubature", order=1, dt=dt),
             cr.ode.propagate(**problem),
         )
         error = lambda out, reference=reference: float(abs(out["sd"] / reference - 1).max())
         rows[name] = {"paper's method": error(paper), "default": error(default), **default.attrs}
+        rows[name]["reference's error"] = many.attrs["error_estimate"]
     return pd.DataFrame(rows).T
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -58,13 +59,14 @@ class Draws:
         """The number of each draw, shaped (chain, draw)."""
         return np.arange(len(self.chain) * len(self.draw)).reshape(len(self.chain), -1)
 
-    @property
+    @cached_property
     def exact(self) -> bool:
         """Whether no parameter varies, so that simulated trajectories are independent."""
         return not self.stored and not any(_varies(values).any() for values in self.values.values())
 
+    @cached_property
     def worst_rhat(self) -> tuple[float, str]:
-        """Find the largest R-hat, and its variable."""
+        """The largest R-hat, and its variable."""
         return max(
             ((diagnostics.rhat(x).max(), name) for name, x in self._pieces(self.grid)), default=(1, "")
         )
@@ -86,25 +88,18 @@ class Draws:
             prints[name] = np.concatenate(hashed)
         return prints
 
-    def seen(self, fingerprints: Mapping[str, Array]) -> Array:
-        """Mark, on the grid, the draws that are among ``fingerprints``."""
-        own = self.fingerprints()
-        shared = [name for name in own if name in fingerprints and np.ptp(own[name]) > 0]
-        if not shared:
-            return np.zeros(self.grid.shape, dtype=bool)
-        now, before = (np.sum([prints[name] for name in shared], axis=0) for prints in (own, fingerprints))
-        repeated = np.isin(now, before)
-        # Counts and states coincide by chance, so there only the same sequence counts as the same draws.
-        if len(np.unique(now)) < len(now) / 10 or all(self._is_discrete(name) for name in shared):
-            common = min(len(now), len(before))
-            repeated &= np.array_equal(now[:common], before[:common]) or np.array_equal(
-                now, before[-len(now) :]
-            )
-        return repeated.reshape(self.grid.shape)
+    def unseen(self, fingerprints: Mapping[str, Array]) -> Array:
+        """Return the part of the grid that is new beside ``fingerprints``: whole chains, or their last stretch.
 
-    def _is_discrete(self, name: str) -> bool:
-        values = (self.identity or self.values)[name]
-        return bool(np.array_equal(values, np.round(values), equal_nan=True))
+        Draws go by position, never singly by value: dropping the ones that repeat an old value, such as NaN or
+        all zeros, would bias what is left.
+        """
+        seen = np.zeros(self.grid.shape, dtype=bool)
+        for name, now in self.fingerprints().items():
+            if name in fingerprints and np.ptp(now) > 0:
+                seen |= _repeated(now.reshape(seen.shape), fingerprints[name])
+        start = np.flatnonzero(seen.any(axis=0)).max(initial=-1) + 1
+        return max(self.grid[~seen.any(axis=1)], self.grid[:, start:], key=np.size)
 
     def _pieces(self, grid: Array) -> Iterator[tuple[str, Array]]:
         """Yield the varying quantities as (quantity, chain, draw), a few at a time."""
@@ -116,6 +111,20 @@ class Draws:
                     name,
                     np.ascontiguousarray(table[:, varying[start : start + 64]].T[:, grid], dtype=float),
                 )
+
+
+def _repeated(now: Array, before: Array) -> Array:
+    """Mark the hashes, (chain, draw), that were seen before, in chains where that is more than chance."""
+    if np.array_equal(np.sort(now, axis=None), np.sort(before)):
+        return np.ones(now.shape, dtype=bool)
+    # A sampler that rejects repeats its draw, so each run counts once.
+    is_first = np.diff(now.ravel(), prepend=~now[0, 0]) != 0
+    own, counts = np.unique(now.ravel()[is_first], return_counts=True)
+    old, old_counts = np.unique(before[np.diff(before, prepend=~before[0]) != 0], return_counts=True)
+    matches = np.isin(now, np.intersect1d(own[counts == 1], old[old_counts == 1]))
+    # How often values pair up by chance within one set tells how often they do between two (Good-Turing).
+    chance = (2 * (counts == 2).sum() + 1) / counts.sum() * max(1, old_counts.sum() / counts.sum())
+    return matches & (matches.sum(axis=1, keepdims=True) > 2 * chance * now.shape[1] + 3)
 
 
 def _varies(values: Array) -> Array:

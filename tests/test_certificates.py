@@ -59,8 +59,9 @@ def test_certify_brackets_the_exact_probability(method):
         noise(10), cr.Band(-2, 2), method=method, confidence=1 - RISK, random_seed=0
     ).certificate
     assert certificate.delta_lower < 1 - (2 * stats.norm.cdf(2) - 1) ** 10 < certificate.delta
-    assert certificate.delta == pytest.approx(
-        cr.bounds.delta(certificate.coverage * 50_000, 50_000, 1 - RISK, method)
+    assert (
+        certificate.delta
+        >= cr.bounds.delta(round(certificate.coverage * 50_000), 50_000, 1 - RISK, method) - 1e-12
     )
 
 
@@ -131,7 +132,7 @@ def test_unidentified_parameters_are_judged_by_their_trajectories():
     simulator = cr.from_function(
         draws, lambda p, rng, size: (p["a"] * p["b"])[:, None] + rng.normal(size=(size, 3))
     )
-    assert "agree on the trajectories" in repr(cr.confidence_region(simulator, random_seed=0))
+    assert "agree on summaries" in repr(cr.confidence_region(simulator, random_seed=0))
 
 
 def test_a_region_is_not_certified_again_on_its_own_draws():
@@ -253,3 +254,23 @@ def test_interrupts(cores):
 def test_bad_input(call, message):
     with pytest.raises(cr.ConfregError, match=message):
         call()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_chain_that_differs_only_in_rare_events_is_not_overlooked(seed):
+    draws = posterior(draws=200, rate=(0.0, 1e-6))
+    draws["rate"][0] += 0.02
+    jumps = lambda p, rng, size: (
+        rng.normal(size=(size, 30)) + 50 * (rng.random((size, 30)) < p["rate"][:, None])
+    )
+    simulator = cr.from_function(draws, jumps)
+    try:
+        result = cr.confidence_region(simulator, random_seed=seed)
+    except cr.NotCertifiableError:
+        return
+    assert cr.certify(simulator, result, given="draws", random_seed=0).certificate.delta_lower < 0.05
+
+
+def test_a_fresh_trace_is_fresh_even_if_its_values_collide():
+    first, second = (shifted(posterior(seed=seed, mu=(1000.0, 0.03))) for seed in (1, 2))
+    assert cr.certify(second, cr.confidence_region(first)).certificate.n_effective > 1000

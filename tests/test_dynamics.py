@@ -95,3 +95,14 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             cr.from_dynamics(draws, transition, x0=0.0, steps=3, **options)
+
+
+def test_a_distribution_used_twice_gives_new_noise_each_time():
+    w = pm.Normal.dist()
+    paths = cr.simulate(
+        cr.from_dynamics(None, lambda x, p: x + w, x0=w, steps=3, observation=lambda x, p: x + w),
+        N,
+        random_seed=0,
+    )
+    np.testing.assert_allclose(paths["x"].var("sample"), [1, 2, 3, 4], rtol=0.06)
+    np.testing.assert_allclose(np.cov((paths["y"] - paths["x"]).T), np.eye(4), atol=0.06)

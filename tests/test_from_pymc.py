@@ -198,6 +198,10 @@ def test_trace_that_does_not_fit():
     [
         (lambda z: pm.Deterministic("y", z[::-1]), "reversed"),
         (lambda z: pm.Deterministic("y", pt.sort(z)), "no continuation"),
+        (lambda z: pm.Deterministic("y", pt.signal.convolve1d(z, np.ones(3))[:3]), "no continuation"),
+        (lambda z: pm.Deterministic("y", pt.tril(pt.ones((6, 6))) @ pt.tile(z, 2)), "sums over all of time"),
+        (lambda z: pm.Deterministic("y", pt.concatenate([z, z])), "tiled"),
+        (lambda z: pm.ZeroSumNormal("y", observed=[-1, 0, 1]), "share noise"),
         (lambda z: pm.MvNormal("y", z, np.eye(3) + 0.5, observed=np.zeros(3)), "multivariate over time"),
         (lambda z: pm.Deterministic("y", (z + pm.Normal.dist(shape=3)).cumsum()), "past noise"),
     ],
@@ -249,3 +253,25 @@ def test_invalid_parameters_count_as_outside():
     result = cr.certify(cr.from_pymc(draws, model, "y"), cr.Band(lower=0), given="draws", random_seed=1)
     assert result.certificate.delta_lower < 0.021 and result.delta > 0.019
     assert "NaN or infinite" in repr(result)
+
+
+def test_a_scalar_scenario_reaches_a_compiled_loop():
+    with pm.Model() as model:
+        pm.GaussianRandomWalk("y", 2 ** pm.Data("s", 1.0), 1e-9, init_dist=START(), observed=[0.0, 1.0])
+    np.testing.assert_allclose(first(cr.from_pymc(None, model, steps=2, data={"s": 3})), [9, 17])
+
+
+def test_one_whole_cycle_of_seasons_is_repeated():
+    with pm.Model() as model:
+        pm.Deterministic("y", pm.Normal("season", shape=4)[pt.arange(4) % 4])
+    np.testing.assert_allclose(
+        first(cr.from_pymc(posterior(season=[0.0, 1, 2, 3]), model, "y", steps=2)), [0, 1]
+    )
+
+
+def test_new_data_on_a_dimension_without_labels():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("b") * pm.Data("x", [1.0, 2], dims="row"), 1e-9, observed=[0, 0], dims="row")
+    np.testing.assert_allclose(
+        first(cr.from_pymc(posterior(b=2.0), model, data={"x": [3, 4, 5]})), [6, 8, 10]
+    )

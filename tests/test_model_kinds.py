@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.ifelse import ifelse
 from pytensor.scan.utils import until
 
 import pymc_confreg as cr
@@ -306,6 +307,15 @@ WHOLE_MODELS = {
     ),
     "while loop": lambda a: pm.CustomDist("y", a, dist=while_scan, signature="()->(n)"),
     "labelled dims": labelled,
+    "integer rates": lambda a: pm.Deterministic(
+        "y", a + pt.stack([pm.Exponential.dist(2), pm.Gamma.dist(3, 2)])
+    ),
+    "branches": lambda a: pm.Deterministic(
+        "y", ifelse(a > 1, a * GRID, GRID) + pt.median(pm.Normal.dist(shape=3))
+    ),
+    "correlations": lambda a: pm.Deterministic(
+        "y", a * pm.LKJCholeskyCov.dist(2, 2, pm.HalfNormal.dist(), compute_corr=False)
+    ),
 }
 
 

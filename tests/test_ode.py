@@ -169,8 +169,10 @@ def test_correlated_start_and_posterior_match_closed_forms():
 def test_the_papers_figures():
     assert ode_problems.variance_split().iloc[-1].sum() == pytest.approx(2.25, abs=0.01)
     assert ode_problems.variance_split(None).iloc[-1].sum() == pytest.approx(6.82, abs=0.01)
-    table = ode_problems.compare_rules(2**13)
-    assert (table["default"] < 0.02).all() and table.loc["Van der Pol", "paper's method"] > 0.8
+    table = ode_problems.compare_rules(2**15)
+    assert (table["default"] < 0.01 + table["reference's error"]).all() and table.loc[
+        "Van der Pol", "paper's method"
+    ] > 0.8
     sds = ode_problems.wrong_way().iloc[-1]
     assert sds["covariance in the filter"] < 0.5 * sds["propagated"]
 

@@ -165,6 +165,7 @@ ALL_PATHS = np.array(list(itertools.product(range(3), repeat=4)))
             lambda path: abs(np.diff(path)).max() < 2,
         ),
         (cr.eventually(cr.Band(lower=2)), lambda path: 2 in path),
+        (cr.eventually(lambda paths: paths.sel(time=[2, 3]) == 2), lambda path: 2 in path[2:]),
         (
             cr.reach_avoid(lambda paths: paths["y"] == 2, cr.Band(upper=0)),
             lambda path: 2 in path and 0 not in path[: path.argmax()],
@@ -214,3 +215,30 @@ def test_overlapping_windows_are_not_independent():
     )
     assert (rolling.n_effective, disjoint.n_effective) == (3.1, 4)
     assert rolling.interval[0] < disjoint.interval[0] == pytest.approx(0.025 ** (1 / 4))
+
+
+def test_questions_that_would_be_answered_wrongly_are_refused():
+    whole = cr.Constraint(lambda paths: paths["y"].max("time") < 1)
+    with pytest.raises(ValueError, match="judges whole trajectories"):
+        cr.exit_times(COINS, whole)
+    with pytest.raises(ValueError, match="judges whole trajectories"):
+        cr.certify(COINS, cr.eventually(whole))
+    with pytest.raises(ValueError, match="booleans"):
+        cr.certify(COINS, cr.Constraint(lambda paths: paths - 100))
+    with pytest.raises(ValueError, match="fractions"):
+        cr.recalibrate(cr.confidence_region(COINS), np.full((99, 4), 0.5))
+
+
+def test_old_paths_are_recognised_but_common_values_are_not_dropped():
+    rng = np.random.default_rng(0)
+    old, new = (
+        np.where(rng.random((2000, 1)) < share, np.nan, rng.poisson(9, (2000, 9))) for share in (0.01, 0.3)
+    )
+    result = cr.confidence_region(cr.from_paths(old, independent=True), random_seed=0)
+    certificate = cr.certify(cr.from_paths(new, independent=True), result).certificate
+    assert certificate.n_samples == 2000 and certificate.delta > 0.3
+    for again in (old[::-1], old[1:-1]):
+        with pytest.raises(cr.NotCertifiableError, match="no fresh evidence"):
+            cr.certify(cr.from_paths(again, independent=True), result)
+        with pytest.raises(cr.NotCertifiableError, match="never saw"):
+            cr.recalibrate(result, again)

@@ -11,7 +11,7 @@ import xarray as xr
 
 from pymc_confreg import bounds
 from pymc_confreg.errors import ConfregError, check_probability
-from pymc_confreg.layout.reading import read_paths
+from pymc_confreg.results.certificate import percent
 from pymc_confreg.results.result import CertifiedRegion
 
 
@@ -52,7 +52,7 @@ class Check:
             f"{int(self.inside.sum())} of {self.inside.size} real trajectories ({self.n_effective:.1f} independent ones) "
             f"stayed inside: {self.coverage:.1%}, between {self.interval[0]:.1%} and {self.interval[1]:.1%} with "
             f"{100 * self.confidence:g}% confidence. That {'contradicts' if self.contradicted else 'does not contradict'} "
-            f"the certified {self.claimed:.1%}."
+            f"the certified {percent(self.claimed)}."
         )
 
 
@@ -91,7 +91,7 @@ def check(
             "Rolling forecasts are matched to the series by label. Pass it as a Series or DataArray."
         )
     for result in several:
-        if np.isnan(read_paths(result.region.layout, paths)[0]).any():
+        if np.isnan(result.region.read_real(paths)[0]).any():
             raise ConfregError(
                 "The real trajectories have gaps, which would count as misses. Leave out those windows."
             )

@@ -15,7 +15,7 @@ from pymc_confreg.certification.study import Study, Tally, by_part_and_jointly, 
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, check_choice, check_probability, listing
-from pymc_confreg.regions.questions import Band, Constraint
+from pymc_confreg.regions.questions import Band, Constraint, Verdicts
 from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
 from pymc_confreg.results.fitted import FittedRegion
@@ -116,7 +116,10 @@ def certify(
         bound = lambda inside: bounds.anytime_delta(inside, worth, (1 + confidence) / 2)
     else:
         (tally, misses, worth), stopped = count(study, batch, evidence, missed), None
-        bound = lambda inside: bounds.delta(inside, worth, confidence, method)
+        # Lemma 1 states no confidence, and on few trajectories it has less than was asked for.
+        bound = lambda inside: np.maximum(
+            *(bounds.delta(inside, worth, confidence, m) for m in (method, "clopper-pearson"))
+        )
     share = misses / tally.n
     figures = {
         "misses": misses,
@@ -130,11 +133,15 @@ def certify(
     return CertifiedRegion(fitted, certificate, preview)
 
 
-def fit_question(simulator: Simulator, region: Any, var_names: Any, by: Any, support: Any) -> FittedRegion:
+def fit_question(
+    simulator: Simulator, region: Any, var_names: Any, by: Any, support: Any, by_step: bool = False
+) -> FittedRegion:
     """Put a user's region on a simulator's cells."""
     region = region.region if isinstance(region, CertifiedRegion) else region
     if isinstance(region, FittedRegion):
         own = region.layout
+        if by_step and isinstance(region.geometry, Verdicts):
+            raise ConfregError("For exit times, pass the Constraint itself, not its result.")
         if var_names is not None and set(as_names(var_names)) != set(own.names):
             raise ConfregError(f"The region covers {listing(own.names)} jointly. Leave out var_names.")
         region = region.on(chosen_layout(simulator, own.names, own.by if by is None else by))
@@ -143,10 +150,10 @@ def fit_question(simulator: Simulator, region: Any, var_names: Any, by: Any, sup
         raise ConfregError(
             f"region must be a cr.Band, a cr.Constraint or an earlier result; got {type(region).__name__}."
         )
-    layout = chosen_layout(
-        simulator, var_names, by, everything=not isinstance(region, Band) or region.is_by_variable
+    layout = chosen_layout(simulator, var_names, by, everything=region.is_by_variable)
+    return FittedRegion(
+        region.name, layout, region.bind(layout, True if by_step else None), Support.read(layout, support)
     )
-    return FittedRegion(region.name, layout, region.bind(layout), Support.read(layout, support))
 
 
 def count(

@@ -118,7 +118,12 @@ def split_draws(simulator: Simulator, layout: Layout, given: str, seed: int) -> 
     if not _is_chained(draws, given):
         design, rest = np.split(stream(seed, Purpose.ORDER).permutation(grid.size), [grid.size // 4])
         return design, _weigh(simulator, layout, given, seed, rest[None])
-    axis = 0 if len(grid) >= 4 else 1
+    # Chains that disagree on their parameters must all be counted: if they miss unequally, the ESS collapses.
+    axis = int(
+        len(grid) < 4
+        or grid.shape[1] < diagnostics.FEWEST_DRAWS
+        or draws.worst_rhat[0] > diagnostics.MAX_RHAT
+    )
     design, rest = np.split(grid, [grid.shape[axis] // 4], axis)
     return design.ravel(), _weigh(simulator, layout, given, seed, rest)
 
@@ -133,10 +138,8 @@ def all_draws(
         return Evidence("model", np.zeros((1, 1), dtype=int))
     grid = draws.grid
     if spent and (draws.stored or given == "posterior"):
-        seen = draws.seen(spent)
-        whole_chains, whole_columns = grid[~seen.any(axis=1)], grid[:, ~seen.any(axis=0)]
-        grid = max(whole_chains, whole_columns, key=np.size)
-        if not grid.size:
+        grid = draws.unseen(spent)
+        if grid.size < draws.grid.size and grid.shape[1] * bool(len(grid)) < diagnostics.FEWEST_DRAWS:
             remedy = (
                 "Bring other paths." if draws.stored else f"Sample a new trace with another seed; {_OPT_IN}"
             )
@@ -163,16 +166,16 @@ def _weigh(simulator: Simulator, layout: Layout, given: str, seed: int, grid: Ar
             f"Chains of {len(draws.draw)} draws are too short to judge. Sample about 1,000 draws in each of 4 chains; {_OPT_IN}"
         )
     notes: tuple[str, ...] = ()
-    rhat, name = draws.worst_rhat()
+    rhat, name = draws.worst_rhat
     if rhat > diagnostics.MAX_RHAT:
         draws = _trajectory_summaries(simulator, layout, seed)
-        if draws.exact or draws.worst_rhat()[0] > _MAX_SUMMARY_RHAT:
+        if draws.exact or draws.worst_rhat[0] > _MAX_SUMMARY_RHAT:
             raise NotCertifiableError(
                 f"The chains have not converged: R-hat of {name!r} is {rhat:.3g}, above {diagnostics.MAX_RHAT}. Sample about "
                 f"{4 * draws.grid.size:,} draws in all, tune for longer, or reparameterise; {_OPT_IN}"
             )
         notes = (
-            f"The chains disagree on {name!r} (R-hat {rhat:.3g}) but agree on the trajectories, by which they were judged.",
+            f"The chains disagree on {name!r} (R-hat {rhat:.3g}) but agree on summaries of their trajectories, by which they were judged.",
         )
     return Evidence("posterior", grid, draws.stored, *draws.smallest_ess(grid), notes)
 
@@ -189,10 +192,16 @@ def _trajectory_summaries(simulator: Simulator, layout: Layout, seed: int) -> Dr
         return replace(draws, values={}, stored=False)
     repeats = int(np.clip(20_000 // layout.size, 2, 32))
     cells = np.unique(np.linspace(0, layout.size - 1, 12).astype(int))
+    simulate = lambda index, block=0: checked_matrix(
+        layout, simulator.sample(index, stream(seed, Purpose.SUMMARY, block)), len(index)
+    )
+    typical = simulate(np.linspace(0, draws.grid.size - 1, 32).astype(int), block=1)
     rows = []
-    for draw in range(draws.grid.size):
-        block = simulator.sample(np.full(repeats, draw), stream(seed, Purpose.SUMMARY))
-        rows.append(checked_matrix(layout, block, repeats)[cells])
     with np.errstate(all="ignore"):
-        paths = np.array(rows)
-        return replace(draws, values={"the trajectories": np.hstack([paths.mean(axis=2), paths.std(axis=2)])})
+        center, spread = np.median(typical, axis=1, keepdims=True), typical.std(axis=1, keepdims=True)
+        for draw in range(draws.grid.size):
+            z = (simulate(np.full(repeats, draw)) - center) / np.where(spread > 0, spread, 1)
+            rows.append(
+                [*z[cells].mean(axis=1), *z[cells].std(axis=1), np.abs(z).max(), np.abs(z).max(axis=0).mean()]
+            )
+    return replace(draws, values={"the trajectories": np.array(rows)})

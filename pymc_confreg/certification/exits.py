@@ -82,7 +82,7 @@ def exit_times(
     2
     """
     confidence = check_probability("confidence", confidence)
-    fitted = fit_question(simulator, region, var_names, (), support)
+    fitted = fit_question(simulator, region, var_names, (), support, by_step=True)
     layout, times = fitted.layout, fitted.layout.times()
     study = Study(
         simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar)

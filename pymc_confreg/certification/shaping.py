@@ -9,10 +9,8 @@ import numpy as np
 from pymc_confreg.certification.calibration import Scores, calibrate
 from pymc_confreg.certification.evidence import Evidence, split_draws
 from pymc_confreg.certification.study import Study, Tally, chosen_layout, default_samples, write_certificate
-from pymc_confreg.draws import Draws
 from pymc_confreg.engine.runner import Runner
-from pymc_confreg.errors import ConfregError, LimitError, NotCertifiableError, check_probability
-from pymc_confreg.layout.reading import read_paths
+from pymc_confreg.errors import LimitError, NotCertifiableError, check_probability
 from pymc_confreg.regions.shapes import Shape, read_shape
 from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
@@ -194,19 +192,12 @@ def recalibrate(
         "prob", (result.certificate.prob or result.preview.prob) if prob is None else prob
     )
     confidence = check_probability("confidence", result.confidence if confidence is None else confidence)
-    values, counter = read_paths(layout, paths)
-    if "draw" in counter.coords or "draw" in counter.dims:
-        raise ConfregError(
-            "These paths have a 'draw', so they come from a posterior. recalibrate takes real trajectories."
-        )
+    values, counter, real = old.read_real(paths)
     values, nonfinite, clipped = old.support.screen(values)
     tally, numbers = Tally(counter.size, nonfinite, clipped), np.arange(counter.size)
     evidence = Evidence("data", numbers[None], stored=True)
     scores = Scores.of(old.geometry, layout, values, numbers, nonfinite > 0)
     threshold, figures = calibrate(scores, tally, evidence, miss_probability(prob), confidence, tally.n)
-    real = Draws(
-        np.zeros(1), numbers, {name: values[rows].T for name, rows in layout.rows.items()}
-    ).fingerprints()
     spent = {name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()}
     region = replace(
         old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent}

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import HasInnerGraph
+from pytensor.ifelse import IfElse
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
@@ -45,7 +46,7 @@ class LaneByLane(ops.Operation):
         return tuple(_collect([r[i] for r in results], ragged) for i, ragged in enumerate(self.ragged))
 
     def _run(self, arguments: list[Any]) -> list[Any]:
-        if isinstance(self.node.op, HasInnerGraph):
+        if isinstance(self.node.op, HasInnerGraph | IfElse):
             self.function = self.function or pytensor.function(
                 self.node.inputs, self.node.outputs, on_unused_input="ignore"
             )

@@ -59,6 +59,11 @@ class Value:
         """The value of a constant."""
         return self.probe[..., 0]
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether this is one number that no new data can change, so that code may be specialised to it."""
+        return self.varies == Varies.NEVER and self.size == 1 and not any(v.name for v in ancestors([self]))
+
     def __add__(self, other: Any) -> "Value":
         return elementwise(np.add, self, other)
 

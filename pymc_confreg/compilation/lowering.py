@@ -18,6 +18,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors as graph_ancestors
+from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, blockwise, elemwise, extra_ops, subtensor
@@ -75,7 +76,8 @@ class Lowering:
                 names = {v.name for v in graph_ancestors([variable]) if v.name and hasattr(v.type, "dtype")}
                 raise ModelError(
                     f"The model cannot be evaluated at {node.op}, which uses {listing(sorted(names))}: {error}. "
-                    "Check that the trace and any new data or coords have the shapes that the model needs."
+                    "Check that the trace and any new data or coords have the shapes that the model needs. "
+                    "An observed variable follows new data if it has dims, or shape=x.shape[0]."
                 ) from error
         return self.nodes[node][variable.index]
 
@@ -115,7 +117,7 @@ def _leaf(variable: Variable) -> Value:
         )
     data = variable.data if isinstance(variable, Constant) else variable.get_value()
     value = constant(data) if isinstance(data, np.ndarray | np.generic | int | float) else _opaque(data)
-    value.name = variable.name
+    value.name = variable.name if isinstance(variable, SharedVariable) else None
     return value
 
 
@@ -198,6 +200,16 @@ def _all_of_the_data(op: Any, node: Apply, *inputs: Value) -> Sequence[Value]:
     return inputs[: len(node.outputs)]
 
 
+@_rule(IfElse)
+def _branch(op: Any, node: Apply, condition: Value, *options: Value) -> list[Value]:
+    yes, no = options[: op.n_outs], options[op.n_outs :]
+    if condition.varies == Varies.NEVER:
+        return list(yes if condition.data else no)
+    if any(a.shape != b.shape for a, b in zip(yes, no, strict=True)):
+        raise _NotFixedError
+    return [elementwise(np.where, condition, a, b) for a, b in zip(yes, no, strict=True)]
+
+
 @_rule(CheckAndRaise)
 def _check(op: Any, node: Apply, x: Value, *conditions: Value) -> Value:
     for condition in conditions:
@@ -254,7 +266,10 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
         return elementwise(np.not_equal, inputs[0], 0)
     if result != "b":
         inputs = tuple(
-            elementwise(as_float, value) if source.dtype == "bool" and (kind, i) != ("Switch", 0) else value
+            elementwise(as_float, value)
+            if (source.dtype == "bool" or (result == "f" and value.probe.dtype.kind == "i"))
+            and (kind, i) != ("Switch", 0)
+            else value
             for i, (value, source) in enumerate(zip(inputs, node.inputs, strict=True))
         )
     if kind == "Cast":
@@ -271,7 +286,7 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
 
 def _power(base: Value, exponent: Value) -> Value:
     # NumPy's pow is slow, for negative bases most of all.
-    if exponent.varies == Varies.NEVER and exponent.size == 1 and exponent.data.item() in range(1, 9):
+    if exponent.is_literal and exponent.data.item() in range(1, 9):
         return functools.reduce(Value.__mul__, [base] * int(exponent.data.item()))
     return elementwise(np.power, base, exponent)
 
@@ -403,11 +418,14 @@ def _batch_shape(
     if _is_boxed(size):
         return np.broadcast_shapes(*shapes)
     # An observed variable is sized by its old observations; at new data its parameters decide.
-    lengths = list(_whole([size]))
+    lengths, decided = list(_whole([size])), set()
     for batch, source in zip(shapes, node.inputs[2:], strict=False):
         for axis in range(-len(batch), 0):
             if not source.broadcastable[len(batch) + axis]:
+                if axis in decided and lengths[axis] != batch[axis]:
+                    raise ValueError(f"its parameters have the lengths {lengths[axis]} and {batch[axis]}")
                 lengths[axis] = batch[axis]
+                decided.add(axis)
     return tuple(lengths)
 
 
@@ -455,7 +473,7 @@ def _truncated(op: Any, node: Apply, *inputs: Value) -> list[Value]:
 
 @_rule(Scan)
 def _scan(op: Any, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
-    if op.info.as_while or op.info.n_mit_mot:
+    if op.info.as_while or op.info.n_mit_mot or not _whole([n_steps])[0]:
         raise _NotFixedError
     outer = [n_steps, *inputs]
     buffers = [*op.outer_mitsot(outer), *op.outer_sitsot(outer)]

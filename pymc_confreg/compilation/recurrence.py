@@ -52,7 +52,7 @@ def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps:
             continue
         moving.add(value)
     for value in [*results, *(source for value in body for source in value.inputs)]:
-        if value not in moving and (value.varies != Varies.NEVER or value.size > 1):
+        if value not in moving and not value.is_literal:
             fixed[value] = None
     for value in outputs:
         check_size((steps, *value.shape))

@@ -24,7 +24,7 @@ class Functions:
 
     def __init__(self, gp: GaussianProcess, output: int, index: Array, rng: np.random.Generator) -> None:
         self.gp, self.output, lanes = gp, output, len(index)
-        index = index * (gp.posterior is not None)
+        index = index % gp.n_draws
         self.lengthscale, self.amplitude = (
             gp.tables["lengthscale"][index, output].T,
             gp.tables["amplitude"][index, output],
@@ -36,8 +36,8 @@ class Functions:
             np.empty((lanes, gp.n_inputs, 0)),
             np.empty((lanes, 0)),
         )
-        if gp.posterior is None:
-            basis = gp.basis(output)
+        if not np.ptp(index):
+            basis = gp.basis(output, index[0])
             weights = basis.mean[:, None] + basis.root @ standard_normal(rng, (len(basis.mean), lanes))
             self.shared, self.shared_factor = basis.points, row_blocks(basis.factor)
             self.slopes, self.weights = weights[:n_trend], weights[n_trend:].T.copy()

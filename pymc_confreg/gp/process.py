@@ -16,7 +16,7 @@ from pymc_confreg.gp.likelihood import log_marginal
 MAX_EXACT = 5000
 MAX_INDUCING = 2000
 MEANS = ("zero", "identity", "linear")
-_KEPT_VALUES = 50_000_000
+KEPT_VALUES = 100_000_000
 
 
 def as_rows(values: Any, name: str) -> Array:
@@ -85,7 +85,7 @@ class GaussianProcess:
     Attributes
     ----------
     lengthscale, amplitude, noise_sd : ndarray
-        One row per output; the posterior medians, if they were sampled.
+        One row per output: as given, of maximum likelihood, or the posterior medians if they were sampled.
     posterior : Dataset or None
         Their draws, if they were sampled.
 
@@ -147,6 +147,11 @@ class GaussianProcess:
         return vars(self) | {"_bases": {}}
 
     @property
+    def n_draws(self) -> int:
+        """The number of sets of hyperparameters."""
+        return len(self.tables["amplitude"])
+
+    @property
     def kind(self) -> int:
         """The kernel's number."""
         return KERNELS.index(self.kernel)
@@ -179,7 +184,7 @@ class GaussianProcess:
                 self.trend(x),
                 self.inducing,
             )
-            if self.posterior is None or 2 * basis.root.size * len(self._bases) < _KEPT_VALUES:
+            if self.posterior is None or 2 * basis.root.size * len(self._bases) < KEPT_VALUES:
                 self._bases[output, draw] = basis
         return basis
 
@@ -188,7 +193,7 @@ class GaussianProcess:
         x = as_rows(x, "x").T
         if len(x) != self.n_inputs:
             raise ConfregError(f"x needs one row per point and {self.n_inputs} columns; got {x.T.shape}.")
-        draws = np.unique(np.linspace(0, len(self.tables["amplitude"]) - 1, 100).astype(int))
+        draws = np.unique(np.linspace(0, self.n_draws - 1, 100).astype(int))
         means, variances = np.empty((2, len(draws), self.n_outputs, x.shape[1]))
         for i, output in np.ndindex(len(draws), self.n_outputs):
             basis, amplitude = self.basis(output, draws[i]), self.tables["amplitude"][draws[i], output]

@@ -48,6 +48,7 @@ class GPSimulator(Simulator):
                 for name, v in d.values.items()
             }
             self.draws = Draws(sampled[0].chain, sampled[0].draw, values)
+        self.n_components = 1 if sampled else max(gp.n_draws for gp in models)
         notes = [note for gp in models for note in gp.assumptions]
         notes += [
             f"The GP's posterior is approximated with {gp.inducing} inducing points."
@@ -58,12 +59,24 @@ class GPSimulator(Simulator):
 
     def fit_block_size(self) -> None:
         """Size blocks by how much memory two trial trajectories take."""
-        _, functions = self._roll(np.zeros(2, dtype=int), np.random.default_rng(0))
-        self.block_size = int(np.clip(_VALUES_PER_BLOCK // sum(f.rows.shape[1] for f in functions), 1, 256))
+        _, functions = self._roll(np.arange(2) * (self.draws is not None), np.random.default_rng(0))
+        lanes = int(np.clip(_VALUES_PER_BLOCK // sum(f.rows.shape[1] for f in functions), 1, 256))
+        self.block_size = lanes * self.n_components
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw."""
-        return {name: np.moveaxis(paths, -1, 0) for name, paths in self._roll(index, rng)[0].items()}
+        groups = [np.arange(len(index))]
+        if self.n_components > 1:
+            # Trajectories that pick the same hyperparameters run together, and share their matrix products.
+            index = rng.integers(self.n_components, size=len(index))
+            groups = [np.flatnonzero(index == component) for component in np.unique(index)]
+        block = {
+            str(name): np.empty((*variable.shape, len(index))) for name, variable in self.outputs.items()
+        }
+        for lanes in groups:
+            for name, paths in self._roll(index[lanes], rng)[0].items():
+                block[name][..., lanes] = paths
+        return {name: np.moveaxis(paths, -1, 0) for name, paths in block.items()}
 
     def _roll(self, index: Array, rng: np.random.Generator) -> tuple[dict[str, Array], list[Functions]]:
         gp, lanes, d = self.transition, len(index), self.transition.n_outputs
@@ -98,7 +111,7 @@ class GPSimulator(Simulator):
 
 
 def _noise_sd(gp: GaussianProcess, index: Array) -> Array:
-    return gp.tables["noise_sd"][index * (gp.posterior is not None)].T
+    return gp.tables["noise_sd"][index % gp.n_draws].T
 
 
 def from_gp(

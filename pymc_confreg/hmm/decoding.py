@@ -299,7 +299,7 @@ def _agreeing(op: HiddenMarkovRV, variable: Variable, model: pm.Model, posterior
     if (
         not own
         or posterior.sizes["draw"] < FEWEST_DRAWS
-        or Draws.from_dataset(posterior[own]).worst_rhat()[0] <= MAX_RHAT
+        or Draws.from_dataset(posterior[own]).worst_rhat[0] <= MAX_RHAT
     ):
         return posterior
     try:

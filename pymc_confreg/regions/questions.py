@@ -44,8 +44,8 @@ class Band:
         """Whether the limits name their variables, and so cannot fall on one that was not meant."""
         return all(isinstance(side, Mapping | None) for side in (self.lower, self.upper))
 
-    def bind(self, layout: Layout) -> Region:
-        """Spread the limits over the cells of a simulator."""
+    def bind(self, layout: Layout, unjudged: bool | None = None) -> Region:
+        """Spread the limits over the cells of a simulator. They judge every step."""
         lower, upper = (
             read_limits(layout, self.lower, -np.inf, "lower"),
             read_limits(layout, self.upper, np.inf, "upper"),
@@ -111,6 +111,8 @@ class Constraint:
     True
     """
 
+    is_by_variable = True
+
     def __init__(self, fn: Callable[[xr.Dataset], Any], name: str | None = None) -> None:
         if not callable(fn):
             raise ConfregError(f"Constraint takes a function of the paths; got {type(fn).__name__}.")
@@ -119,15 +121,18 @@ class Constraint:
     def __repr__(self) -> str:
         return f"Constraint({self.name!r})"
 
-    def bind(self, layout: Layout) -> Region:
-        """Make the test for a simulator's cells."""
-        return Verdicts(layout.size, lambda values: self._outside(layout, values))
+    def bind(self, layout: Layout, unjudged: bool | None = None) -> Region:
+        """Make the test for a simulator's cells.
 
-    def _outside(self, layout: Layout, values: Array) -> Array:
+        Questions about single steps pass ``unjudged``: what holds at steps that the function says nothing of.
+        """
+        return Verdicts(layout.size, lambda values: self._outside(layout, values, unjudged))
+
+    def _outside(self, layout: Layout, values: Array, unjudged: bool | None) -> Array:
         paths, n = layout.dataset(values, "sample"), values.shape[1]
         safe = self.fn(paths)
         if isinstance(safe, xr.Dataset):
-            safe = safe.to_dataarray().all("variable")
+            safe = safe.to_dataarray()
         if not isinstance(safe, xr.DataArray):
             safe = np.asarray(safe)
             alike = [v.dims[: safe.ndim] for v in paths.values() if v.shape[: safe.ndim] == safe.shape]
@@ -138,13 +143,20 @@ class Constraint:
                 f"(sample, time); for {n} trajectories it gave {safe.dtype} of shape {safe.shape}."
             )
         if any(paths.sizes.get(dim, size) != size for dim, size in safe.sizes.items()):
-            safe = safe.reindex({d: paths[d] for d in safe.indexes if d in paths.indexes}, fill_value=True)
+            safe = safe.reindex(
+                {d: paths[d] for d in safe.indexes if d in paths.indexes}, fill_value=unjudged is not False
+            )
         outside = np.empty(values.shape, dtype=bool)
         for name, rows in layout.rows.items():
             sizes = {**layout.outputs[name].sizes, "sample": n}
             own = safe.variable.all([dim for dim in safe.dims if safe.sizes[dim] != sizes.get(dim)])
             outside[rows] = ~own.set_dims(sizes).values.reshape(-1, n)
             if layout.time_dim(name) not in own.dims:
+                if unjudged is not None:
+                    raise ConfregError(
+                        f"{self.name!r} judges whole trajectories, but this question is about their steps. "
+                        "Return one boolean for each step, shaped (sample, time)."
+                    )
                 # A verdict on a whole trajectory falls at its end.
                 outside[rows] &= (layout.step[rows] == layout.step[rows].max())[:, None]
         return outside
@@ -162,12 +174,18 @@ class _Reach(Constraint):
         self.goal, self.avoid = _as_question(goal), None if avoid is None else _as_question(avoid)
         self.name = f"reach {self.goal.name}" + (f" avoiding {self.avoid.name}" if self.avoid else "")
 
-    def bind(self, layout: Layout) -> Region:
+        self.is_by_variable = all(part.is_by_variable for part in (self.goal, self.avoid) if part)
+
+    def bind(self, layout: Layout, unjudged: bool | None = None) -> Region:
+        if unjudged is False:
+            raise ConfregError(
+                "A goal, or a set to avoid, must be about single steps. Nest no eventually or reach_avoid."
+            )
         if layout.clock.any():
             raise ConfregError(
                 "Reaching a goal needs variables on one time dimension. Choose them with var_names."
             )
-        goal, avoid = self.goal.bind(layout), self.avoid and self.avoid.bind(layout)
+        goal, avoid = self.goal.bind(layout, False), self.avoid and self.avoid.bind(layout, False)
         n_steps = int(layout.step.max()) + 1
         moment = layout.group * n_steps + layout.step
 

@@ -100,9 +100,3 @@ def time_places(times: pd.Index) -> Array:
     if isinstance(times, pd.TimedeltaIndex):
         return times.total_seconds().to_numpy()
     return times.to_numpy(dtype=float) if times.dtype.kind in "iuf" else np.arange(float(len(times)))
-
-
-def percent(prob: float) -> str:
-    """Write a probability as a percentage, rounded down."""
-    digits = max(1, 1 - int(np.floor(np.log10(max(100 * (1 - prob), 1e-10)))))
-    return f"{np.floor(100 * prob * 10**digits + 1e-6) / 10**digits:.12g}%"

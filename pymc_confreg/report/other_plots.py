@@ -12,8 +12,9 @@ from pymc_confreg.certification.exits import ExitTimes
 from pymc_confreg.errors import ConfregError, check_count
 from pymc_confreg.layout.labels import as_index
 from pymc_confreg.regions.ellipsoids import Ellipsoids
-from pymc_confreg.report.canvas import Canvas, percent, time_places
+from pymc_confreg.report.canvas import Canvas, time_places
 from pymc_confreg.report.region_plot import tracks
+from pymc_confreg.results.certificate import percent
 from pymc_confreg.results.result import CertifiedRegion
 
 

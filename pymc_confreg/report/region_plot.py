@@ -13,8 +13,9 @@ from pymc_confreg.errors import ConfregError, LimitError, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.layout.labels import as_index
 from pymc_confreg.layout.reading import read_paths
-from pymc_confreg.report.canvas import Canvas, percent, time_places
+from pymc_confreg.report.canvas import Canvas, time_places
 from pymc_confreg.report.summaries import as_results
+from pymc_confreg.results.certificate import percent
 from pymc_confreg.results.result import CertifiedRegion
 
 MAX_PANELS = 40

@@ -7,18 +7,18 @@ import pandas as pd
 
 from pymc_confreg.errors import ConfregError
 from pymc_confreg.results.result import CertifiedRegion
-from pymc_confreg.results.table import tabulate
+from pymc_confreg.results.table import formats, tabulate
 
 
 class Summary(pd.DataFrame):
     """A DataFrame that prints the guarantee, kept in ``attrs["notes"]``, beneath it."""
 
     def __repr__(self) -> str:
-        table = self.to_string(max_rows=60, float_format="{:.4g}".format)
+        table = self.to_string(**formats(60))
         return "\n".join([table, "", *self.attrs.get("notes", ())])
 
     def _repr_html_(self) -> str:
-        table = self.to_html(max_rows=60, float_format="{:.4g}".format, border=0)
+        table = self.to_html(border=0, **formats(60))
         return table + "".join(f"<p>{html.escape(note)}</p>" for note in self.attrs.get("notes", ()))
 
 

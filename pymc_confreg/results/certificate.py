@@ -118,10 +118,10 @@ class Certificate:
             if self.joint.dims
             else "With"
         )
-        delta = _rounded_up(worst)
+        delta = rounded_up(worst)
         return (
             f"{each} {100 * self.confidence:.10g}% confidence, {_SUBJECTS[self.given]} stays inside {region} "
-            f"with probability at least {100 * (1 - delta):.12g}% (δ = {delta:g})."
+            f"with probability at least {percent(1 - worst)} (δ = {delta:g})."
         )
 
     def notes(self) -> list[str]:
@@ -158,7 +158,12 @@ def miss_probability(prob: float) -> float:
     return round(1 - prob, 15)
 
 
-def _rounded_up(delta: float) -> float:
+def rounded_up(delta: float) -> float:
     """Keep three digits, never in the direction that would claim more."""
     unit = 10.0 ** (math.floor(math.log10(max(delta, 1e-300))) - 2)
     return min(1.0, float(f"{math.ceil(delta / unit - 1e-9) * unit:.3g}"))
+
+
+def percent(prob: float) -> str:
+    """Write a probability as a percentage, never rounded up."""
+    return f"{100 * (1 - rounded_up(miss_probability(prob))):.12g}%"

@@ -10,7 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.errors import ConfregError, listing
+from pymc_confreg.draws import Draws
+from pymc_confreg.errors import ConfregError, NotCertifiableError, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.layout.labels import positions
 from pymc_confreg.layout.reading import read_paths
@@ -56,7 +57,7 @@ class FittedRegion:
             if not same:
                 raise ConfregError(
                     f"The region and the simulator differ in the dims or labels of {name!r}. Simulate the same "
-                    "points, or pass cr.Band(result.lower, result.upper) to match by label."
+                    "points, in the same order."
                 )
         return replace(self, layout=layout)
 
@@ -97,6 +98,25 @@ class FittedRegion:
             )
         outside = self.outside(self.support.screen(values)[0])
         return outside & ~np.isnan(values) if partial else outside, counter
+
+    def read_real(self, paths: Any) -> tuple[Array, xr.DataArray, dict[str, Array]]:
+        """Read real trajectories as new evidence, with their fingerprints."""
+        values, counter = read_paths(self.layout, paths)
+        if "draw" in counter.coords or "draw" in counter.dims:
+            raise ConfregError(
+                "These paths have a 'draw', so they come from a posterior. Pass real trajectories."
+            )
+        if (np.nan_to_num(values[self.layout.integer], posinf=0, neginf=0) % 1).any():
+            raise ConfregError(
+                "The region is for whole numbers, but the real trajectories have fractions. Round them."
+            )
+        named = {name: values[rows].T for name, rows in self.layout.rows.items()}
+        real = Draws(np.zeros(1), np.arange(counter.size), named)
+        if real.unseen(self.evidence).size < counter.size:
+            raise NotCertifiableError(
+                "Some of these trajectories shaped or calibrated the region. Pass ones that it never saw."
+            )
+        return values, counter, real.fingerprints()
 
     def _label(self, values: Array, counter: xr.DataArray, name: str) -> xr.DataArray:
         groups = self.layout.by_group(np.zeros(self.layout.n_groups))

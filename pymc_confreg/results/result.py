@@ -15,7 +15,7 @@ from pymc_confreg.results import storage
 from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.preview import Preview
-from pymc_confreg.results.table import tabulate
+from pymc_confreg.results.table import formats, tabulate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,9 +147,7 @@ class CertifiedRegion:
 
     def _repr_html_(self) -> str:
         claim, *notes = map(html.escape, self.describe())
-        table = tabulate(self.region, self.certificate).to_html(
-            max_rows=20, float_format="{:.4g}".format, border=0
-        )
+        table = tabulate(self.region, self.certificate).to_html(border=0, **formats(20))
         return (
             f"<div><p><b>{claim}</b></p>{table}<ul>{''.join(f'<li>{note}</li>' for note in notes)}</ul></div>"
         )

@@ -1,9 +1,11 @@
 """The figures of a certificate as one table."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
-from pymc_confreg.results.certificate import Certificate
+from pymc_confreg.results.certificate import Certificate, rounded_up
 from pymc_confreg.results.fitted import FittedRegion
 
 _COLUMNS = ["delta", "delta_lower", "confidence", "coverage", "n_samples", "n_effective", "delta_paper"]
@@ -39,3 +41,13 @@ def tabulate(region: FittedRegion, certificate: Certificate) -> pd.DataFrame:
         if table[name].isna().all() or (name == "delta_lower" and not table[name].any())
     ]
     return table.drop(columns=empty)
+
+
+def formats(rows: int) -> dict[str, Any]:
+    """Return pandas' options for printing the table, with no figure rounded towards the claim."""
+    exact = {
+        "delta": lambda delta: f"{rounded_up(delta):g}",
+        "confidence": "{:.12g}".format,
+        "coverage": lambda share: f"{1 - rounded_up(1 - share):.12g}",
+    }
+    return {"max_rows": rows, "float_format": "{:.4g}".format, "formatters": exact}

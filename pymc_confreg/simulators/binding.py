@@ -48,6 +48,7 @@ class BoundModel:
         self.free, self.data = set(model.free_RVs), set(model.data_vars)
         self.new_data: dict[str, Array] = {}
         self.replaced: Collection[str] = ()
+        self.targets: Collection[str] = ()
         self.gappy = {
             variable: _without_gaps(variable, model[f"{variable.name}_observed"])
             for variable in model.deterministics
@@ -75,8 +76,9 @@ class BoundModel:
             new_labels |= {dim: index for dim, index in own.items() if not self._is_permuted(dim, index)}
         for name, values in data.items():
             self.new_data[name] = self.read_data(name, values, self.labels | new_labels)
-            for dim, length in zip(self.dims(name), self.new_data[name].shape, strict=True):
-                if dim and dim not in new_labels and length != int(self.model.dim_lengths[dim].get_value()):
+            shapes = self.new_data[name].shape, self.model[name].get_value().shape
+            for dim, length, old in zip(self.dims(name), *shapes, strict=True):
+                if dim and dim not in new_labels and length != old:
                     new_labels[dim] = pd.RangeIndex(length)
         for variable in self.data:
             if variable.name not in data and new_labels.keys() & set(self.dims(variable.name)):
@@ -159,6 +161,9 @@ class BoundModel:
             value = _alias(
                 self.lower.definition(variable) if observations is None else self.lower(observations)
             )
+        elif variable in self.gappy and variable.name not in self.targets:
+            # A covariate with gaps keeps its imputed values.
+            return None
         elif variable in self.free or variable in self.observed:
             value = _alias(self.lower.definition(self.distribution(variable)))
         else:

@@ -135,6 +135,12 @@ class UserCode:
         self.lower.known[variable] = value
         return variable
 
+    def forget_noise(self) -> None:
+        """Make a distribution that is used again, in another function, give noise of its own."""
+        self.lower = Lowering(
+            {v: value for v, value in self.lower.known.items() if v.owner is None}, self.bind
+        )
+
     def bind(self, variable: Variable) -> Value | None:
         """Refuse the variables of a model; lower all others as they are defined."""
         if variable.name and variable.owner and isinstance(variable.owner.op, RNGConsumerOp):

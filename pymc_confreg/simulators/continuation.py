@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.fallback import LaneByLane
 from pymc_confreg.compilation.graph import Value, Varies, ancestors, apply, constant, join
 from pymc_confreg.compilation.noise import Draw
 from pymc_confreg.compilation.recurrence import Loop
@@ -59,13 +60,14 @@ class Continuation:
         return ModelError(f"steps= cannot continue {self.owners[-1]!r}{uses}: {reason}")
 
 
+_TILED = "time is reshaped or tiled. Index with a pm.Data of positions, and pass its future in data=."
 _BY_HAND = "Write a forecast model that shares names with the trace, or use cr.from_dynamics."
 
 
 @functools.singledispatch
 def future_of(operation: Any, ahead: Continuation, value: Value, axis: int) -> Value:
     """Continue the result of an operation. By default only a constant that does not change in time can be."""
-    if value.varies != Varies.NEVER:
+    if value.varies != Varies.NEVER or any(source.name for source in ancestors([value])):
         raise ahead.refuse(
             value, f"it passes through an operation that has no continuation in time. {_BY_HAND}"
         )
@@ -126,17 +128,24 @@ def _(operation: ops.Reshape, ahead: Continuation, value: Value, axis: int) -> V
     for own, length in enumerate(source.shape):
         if length == value.shape[axis] and np.prod(source.shape[:own]) == np.prod(value.shape[:axis]):
             return ahead(source, own).reshape(ahead.resized(value.shape, axis))
-    raise ahead.refuse(
-        value, "time is reshaped or tiled. Index with a pm.Data of positions, and pass its future in data=."
-    )
+    raise ahead.refuse(value, _TILED)
 
 
 @future_of.register
 def _(operation: ops.Reduce, ahead: Continuation, value: Value, axis: int) -> Value:
     (source,) = value.inputs
-    return apply(
-        operation, ahead(source, [a for a in range(len(source.shape)) if a not in operation.axes][axis])
-    )
+    own = [a for a in range(len(source.shape)) if a not in operation.axes][axis]
+    for summed in operation.axes:
+        _refuse_sum_over_time(ahead, source, own, summed)
+    return apply(operation, ahead(source, own))
+
+
+def _refuse_sum_over_time(ahead: Continuation, terms: Value, time: int, summed: int) -> None:
+    """Refuse a table of time against time: its future rows would lack the future's own terms."""
+    if terms.shape[summed] == terms.shape[time] > 3 and any(
+        isinstance(v.operation, ops.Range) for v in ancestors([terms])
+    ):
+        raise ahead.refuse(terms, "it sums over all of time. Write that with cumsum or scan.")
 
 
 @future_of.register
@@ -154,7 +163,13 @@ def _(operation: ops.Join, ahead: Continuation, value: Value, axis: int) -> Valu
         return apply(operation, *(ahead(part, axis) for part in value.inputs))
     if value.inputs[-1].shape[axis] == 1:
         raise ahead.refuse(value, f"it is assembled step by step. {_BY_HAND}")
-    return ahead(value.inputs[-1], axis)
+    *earlier, last = value.inputs
+    if any(
+        v.name and v.varies != Varies.NEVER and v.shape == last.shape
+        for v in {*ancestors(earlier)} & {*ancestors([last])}
+    ):
+        raise ahead.refuse(value, _TILED)
+    return ahead(last, axis)
 
 
 @future_of.register
@@ -166,6 +181,7 @@ def _(operation: ops.MatMul, ahead: Continuation, value: Value, axis: int) -> Va
     moving = left if from_end == 2 else right
     if isinstance(moving.operation, ops.Stacked):
         raise ahead.refuse(value, f"it is multivariate over time, like a Gaussian process. {_BY_HAND}")
+    _refuse_sum_over_time(ahead, moving, -from_end, from_end - 3)
     future = ahead(moving, len(moving.shape) - from_end)
     return apply(operation, *((future, right) if from_end == 2 else (left, future)))
 
@@ -186,29 +202,40 @@ def _(operation: ops.Index, ahead: Continuation, value: Value, axis: int) -> Val
     futures = []
     for own, index in zip([i for i, entry in enumerate(pattern) if entry is None], indices, strict=True):
         along = axis - first - depth + len(index.shape)
-        if along >= 0 and _is_every_step(index, along, source.shape[own]) and not _has_data(index):
+        if along >= 0 and _is_every_step(index, along, source.shape[own]):
             source = ahead(source, own)
             futures.append(constant(np.arange(ahead.steps)).reshape(ahead.resized(index.shape, along)))
             continue
         futures.append(ahead.operand(index, along))
         if futures[-1].varies == Varies.NEVER and futures[-1].data.max() >= source.shape[own]:
             source = join([ahead.fitted(source), ahead(source, own)], own)
+            if futures[-1].data.max() >= source.shape[own]:
+                raise ahead.refuse(
+                    value, f"an index is past the {source.shape[own]} entries that exist. Raise steps."
+                )
     return apply(operation, source, *futures)
-
-
-def _has_data(value: Value) -> bool:
-    return any(source.name for source in ancestors([value]))
 
 
 def _is_every_step(index: Value, axis: int, length: int) -> bool:
     is_line = index.varies == Varies.NEVER and index.size == index.shape[axis] > 1
-    return is_line and np.array_equal(index.data.ravel(), np.arange(length))
+    is_plain = all(
+        isinstance(v.operation, ops.Range | ops.Shuffle | ops.Reshape | ops.Broadcast | None) and not v.name
+        for v in ancestors([index])
+    )
+    return is_line and is_plain and np.array_equal(index.data.ravel(), np.arange(length))
 
 
 def _from_position(ahead: Continuation, source: Value, axis: int, start: int) -> Value:
     """Take K entries from ``start`` on: those that exist, as a lagged series has, then new ones."""
     if start == source.shape[axis]:
         return ahead(source, axis)
+    if any(
+        isinstance(v.operation, LaneByLane) and v.inputs for v in ancestors([source], lambda v: bool(v.name))
+    ):
+        # What lies past the slice may be padding, as after a convolution, rather than history.
+        raise ahead.refuse(
+            source, f"it passes through an operation that has no continuation in time. {_BY_HAND}"
+        )
     known = ahead.fitted(source.take(slice(start, start + ahead.steps), axis))
     lacking = ahead.steps - known.shape[axis]
     return join([known, ahead(source, axis).take(slice(lacking), axis)], axis) if lacking else known

@@ -80,6 +80,7 @@ def from_dynamics(
     }
 
     def symbols(states: list[Value]) -> Any:
+        code.forget_noise()
         named = {name: code.symbol(state, dtypes[name]) for name, state in zip(start, states, strict=True)}
         return named if is_named else named["x"]
 

@@ -41,6 +41,11 @@ class Forecast:
             return dims.index(self.stated_dim)
         if (own := self._series_axis(variable)) is not None:
             return own
+        dated = [
+            dim for dim in dims if dim in self.bound.labels and is_time_like(dim, self.bound.labels[dim])
+        ]
+        if len(dated) == 1:
+            return dims.index(dated[0])
         series = [
             (v.name, self._series_axis(v))
             for v in graph_ancestors([variable])
@@ -96,6 +101,12 @@ class Forecast:
         scenario = {}
         for name in self.data.keys() - self.covariates:
             old = self.bound.lower(self.bound.model[name])
+            if self.bound.model[name] in graph_ancestors(
+                map(self.bound.model.rvs_to_values.get, self.bound.model.observed_RVs)
+            ):
+                raise ConfregError(
+                    f"{name!r} holds the observations, which steps= continues. Leave it out of data."
+                )
             if old in ancestors(values.values(), self.ahead.past.__contains__):
                 scenario[old] = constant(self.bound.read_data(name, self.data[name], self.bound.labels))
                 if scenario[old].shape != old.shape:

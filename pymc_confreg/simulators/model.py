@@ -91,6 +91,7 @@ def from_pymc(
     }
     history = {}
     if steps is None:
+        bound.targets = names
         bound.set_data(data, labels)
         values = {name: bound.lower(model[name]) for name in names}
         variables = {name: _describe(bound, name, values[name], time_dim) for name in names}

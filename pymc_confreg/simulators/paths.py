@@ -46,7 +46,14 @@ class StoredPaths(Simulator):
         watched = {name: _some_columns(values) for name, values in self.paths.items()}
         parameters = {} if posterior is None else Draws.from_dataset(posterior).values
         values = watched | {name: _some_columns(values) for name, values in parameters.items()}
-        self.draws = Draws(paths["chain"].values, paths["draw"].values, values, True, independent, self.paths)
+        self.draws = Draws(
+            paths["chain"].values,
+            paths["draw"].values,
+            values,
+            True,
+            independent,
+            {**parameters, **self.paths},
+        )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Look up the paths of some draws."""

@@ -12,9 +12,9 @@ from pymc.distributions.timeseries import GARCH11RV, AutoRegressiveRV, EulerMaru
 from pytensor.graph.basic import Variable
 
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, apply, elementwise
+from pymc_confreg.compilation.graph import Value, ancestors, apply, elementwise
 from pymc_confreg.compilation.lowering import Lowering
-from pymc_confreg.compilation.noise import normal
+from pymc_confreg.compilation.noise import Draw, normal
 from pymc_confreg.compilation.recurrence import Loop, recur
 from pymc_confreg.simulators.continuation import Continuation, resume
 
@@ -90,7 +90,16 @@ def continue_series(op: Any, series: Series) -> Value:
         (loop,) = inner.inputs
         known = [past if i == step.which else None for i in range(len(loop.probe))]
         series.ahead.futures[loop, 0] = resume(series.ahead, loop, known)
-    return series.ahead(definition, series.axis)
+    future = series.ahead(definition, series.axis)
+    noise = [
+        {v for v in ancestors([x], lambda v: bool(v.name)) if isinstance(v.operation, Draw)}
+        for x in (definition, future)
+    ]
+    if noise[0] & noise[1]:
+        raise series.ahead.refuse(
+            future, "its steps share noise that is not in the trace. Make that noise a variable of the model."
+        )
+    return future
 
 
 def _is_tail(index: ops.Index, value: Value) -> bool:

@@ -1,0 +1,138 @@
+"""Hidden Markov models, beside a forward algorithm in ``scan``, dynamax and JAX."""
+
+import functools
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+
+import pymc_confreg as cr
+from benchmarks.harness import QUIET, case, draws, jax64, note, repeated
+from models import paper_hmm
+
+
+def normal_model(y, k, by_scan):
+    with pm.Model() as model:
+        P, sigma = pm.Dirichlet("P", np.ones((k, k))), pm.HalfNormal("sigma", initval=0.5)
+        mu = pm.Normal(
+            "mu", 0, 10, shape=k, transform=pm.distributions.transforms.ordered, initval=np.linspace(-3, 5, k)
+        )
+        if not by_scan:
+            cr.HiddenMarkov("y", P, pm.Normal.dist(mu, sigma), observed=y)
+            return model
+        log_lik = pm.logp(pm.Normal.dist(mu, sigma), y[:, None])
+        step = lambda row, alpha, log_P: row + pt.logsumexp(alpha[:, None] + log_P, axis=0)
+        alpha = pytensor.scan(
+            step, [log_lik[1:]], [log_lik[0] - np.log(k)], [pt.log(P)], return_updates=False
+        )
+        pm.Potential("y", pt.logsumexp(alpha[-1]))
+    return model
+
+
+@case("HiddenMarkov: logp and gradient, 5 states, 1,000 values", k=5, n=1000)
+@case("HiddenMarkov: logp and gradient, 2 states, 1,000 values", k=2, n=1000)
+@case("HiddenMarkov: logp and gradient, 20 states, 1,000 values", k=20, n=1000)
+@case("HiddenMarkov: logp and gradient, 5 states, 100,000 values", k=5, n=100_000)
+def gradient(k, n):
+    y, times = paper_hmm.training_data(0, n), 200_000 // n
+
+    @functools.cache
+    def compiled(by_scan):
+        model = normal_model(y, k, by_scan)
+        function = model.logp_dlogp_function(ravel_inputs=True)
+        function.set_extra_values({})
+        return functools.partial(function, pm.blocking.DictToArrayBijection.map(model.initial_point()).data)
+
+    @functools.cache
+    def dynamax():
+        jax = jax64()
+        from dynamax.hidden_markov_model.inference import hmm_filter
+
+        def logp(logits, mu, sigma):
+            log_lik = jax.scipy.stats.norm.logpdf(y[:, None], mu, sigma)
+            return hmm_filter(jax.numpy.ones(k) / k, jax.nn.softmax(logits), log_lik).marginal_loglik
+
+        function, point = (
+            jax.jit(jax.value_and_grad(logp, (0, 1, 2))),
+            jax.device_put((np.zeros((k, k)), np.linspace(-3, 5, k), 0.5)),
+        )
+        return lambda: jax.block_until_ready(function(*point))
+
+    calls = {
+        "ours": lambda: compiled(False)(),
+        "scan": lambda: compiled(True)(),
+        "dynamax": lambda: dynamax()(),
+    }
+    return {name: repeated(call, times) for name, call in calls.items()}
+
+
+@case("HiddenMarkov: 1,000 effective draws under nutpie")
+def effective_draws():
+    import arviz_stats
+    import nutpie
+
+    y = paper_hmm.training_data(0)
+
+    def sampler(by_scan):
+        compiled = nutpie.compile_pymc_model(normal_model(y, 5, by_scan), jitter_rvs=set())
+        return lambda: nutpie.sample(compiled, chains=2, draws=500, tune=300, seed=0, progress_bar=False)
+
+    ours, theirs = sampler(False), sampler(True)
+    own, other = (
+        float(arviz_stats.ess(run(), var_names=["mu", "P", "sigma"]).to_dataset().min().to_dataarray().min())
+        for run in (ours, theirs)
+    )
+    note(f"smallest ESS {own:.0f}, scan {other:.0f}")
+    return {"ours": ours, "scan": (theirs, own / other)}
+
+
+@case("hmm.fit: the paper's data")
+def fit():
+    return {"ours": lambda: cr.hmm.fit(paper_hmm.training_data(0), 5, **QUIET)}
+
+
+@case("certify: HMM rollouts, 100 steps, 300,000 paths")
+def rollouts(n=300_000, steps=100):
+    posterior = draws(mu=(paper_hmm.MEANS, 0.02), sigma=(0.5, 0.01), P=(paper_hmm.P, 0))
+    model = normal_model(paper_hmm.training_data(0, 50), 5, False)
+
+    @functools.cache
+    def in_jax():
+        jax = jax64()
+        mu, sigma, P = (
+            jax.numpy.array(posterior[name].values.reshape(4000, *posterior[name].shape[2:]))
+            for name in ("mu", "sigma", "P")
+        )
+        running = P.cumsum(-1)[..., :-1]
+
+        @jax.jit
+        def block(key, size=50_000):
+            index = jax.random.randint(key, size, 0, 4000)
+
+            def step(carry, key):
+                a, b = jax.random.split(key)
+                state = (running[index, carry[0]] <= jax.random.uniform(a, (size, 1))).sum(1)
+                return (
+                    state,
+                    carry[1] | (abs(mu[index, state] + sigma[index] * jax.random.normal(b, size)) > 6),
+                ), None
+
+            return jax.lax.scan(step, (index * 0, index < 0), jax.random.split(key, steps))[0][1].sum()
+
+        return lambda: int(sum(block(key) for key in jax.random.split(jax.random.key(0), n // 50_000)))
+
+    ours = lambda: cr.certify(
+        cr.from_pymc(posterior, model, "y", steps=steps), cr.Band(-6, 6), given="draws", n_samples=n, **QUIET
+    )
+    return {"ours": ours, "JAX": lambda: in_jax()()}
+
+
+if __name__ == "__main__":
+    found = 0
+    for seed in range(20):
+        idata, _ = cr.hmm.fit(
+            paper_hmm.training_data(seed), 5, random_seed=seed, draws=200, progressbar=False
+        )
+        found += bool((abs(idata.posterior["mu"].mean("draw") - paper_hmm.MEANS) < 0.3).all())
+    print(f"Every chain is in the right mode for {found} of 20 seeds")
