@@ -20,10 +20,7 @@ def botorch_paths(gp, x0, steps, n):
         kernel = kernels.ScaleKernel(
             (kernels.RBFKernel if gp.kernel == "se" else kernels.MaternKernel)(ard_num_dims=gp.n_inputs)
         ).double()
-        kernel.base_kernel.lengthscale, kernel.outputscale = (
-            torch.tensor(gp.lengthscale[i]),
-            gp.amplitude[i] ** 2,
-        )
+        kernel.base_kernel.lengthscale, kernel.outputscale = (torch.tensor(gp.lengthscale[i]), gp.amplitude[i] ** 2)
         y = torch.tensor(gp.y[:, [i]])
         model = SingleTaskGP(
             torch.tensor(gp.x),
@@ -47,9 +44,7 @@ def numpy_paths(gp, x0, steps, n):
     rng, x, states = np.random.default_rng(0), np.tile(x0, (n, 1)), []
     for i in range(gp.n_outputs):
         z = gp.x / gp.lengthscale[i]
-        gram = np.exp(-cdist(z, z, "sqeuclidean") / 2) + (gp.noise_sd[i] / gp.amplitude[i]) ** 2 * np.eye(
-            len(z)
-        )
+        gram = np.exp(-cdist(z, z, "sqeuclidean") / 2) + (gp.noise_sd[i] / gp.amplitude[i]) ** 2 * np.eye(len(z))
         whiten = linalg.solve_triangular(np.linalg.cholesky(gram), np.eye(len(z)), lower=True)
         own = (
             np.zeros((n, steps, len(z))),
@@ -64,18 +59,12 @@ def numpy_paths(gp, x0, steps, n):
             here = visited[:, k] = x / gp.lengthscale[i]
             phi = features[:, k] = np.exp(-cdist(here, z, "sqeuclidean") / 2) @ whiten.T
             cross = (
-                np.exp(-((visited[:, :k] - here[:, None]) ** 2).sum(2) / 2)
-                - (features[:, :k] @ phi[..., None])[..., 0]
+                np.exp(-((visited[:, :k] - here[:, None]) ** 2).sum(2) / 2) - (features[:, :k] @ phi[..., None])[..., 0]
             )
             row = (inverse[:, :k, :k] @ cross[..., None])[..., 0]
             sd = np.sqrt((1 - (phi**2).sum(1) - (row**2).sum(1)).clip(1e-10))
-            inverse[:, k, :k], inverse[:, k, k] = (
-                -(row[:, None] @ inverse[:, :k, :k])[:, 0] / sd[:, None],
-                1 / sd,
-            )
-            following.append(
-                phi @ alpha + gp.amplitude[i] * ((row * normals[:, :k]).sum(1) + sd * normals[:, k])
-            )
+            inverse[:, k, :k], inverse[:, k, k] = (-(row[:, None] @ inverse[:, :k, :k])[:, 0] / sd[:, None], 1 / sd)
+            following.append(phi @ alpha + gp.amplitude[i] * ((row * normals[:, :k]).sum(1) + sd * normals[:, k]))
         x = np.column_stack(following)
     return x
 
@@ -90,13 +79,7 @@ def beside_peers(gp, x0, steps, n, few):
 
 
 @case("from_gp: pendulum, 100 pairs, 100 steps", pairs=100, steps=100, n=10_000)
-@case(
-    "from_gp: pendulum, 100 pairs, 100 steps, default mixture",
-    pairs=100,
-    steps=100,
-    n=30_000,
-    method="mixture",
-)
+@case("from_gp: pendulum, 100 pairs, 100 steps, default mixture", pairs=100, steps=100, n=30_000, method="mixture")
 @case("from_gp: pendulum, 500 pairs, 100 steps", pairs=500, steps=100, n=10_000)
 @case("from_gp: pendulum, 500 pairs, 1,000 steps", pairs=500, steps=1000, n=2000)
 def pendulum_rollouts(pairs, steps, n, method="ml"):
@@ -120,11 +103,6 @@ def fit():
 
     x, y = pendulum.training_pairs(1)
     peer = GaussianProcessRegressor(
-        kernels.ConstantKernel() * kernels.RBF([1, 1]) + kernels.WhiteKernel(),
-        n_restarts_optimizer=5,
-        random_state=0,
+        kernels.ConstantKernel() * kernels.RBF([1, 1]) + kernels.WhiteKernel(), n_restarts_optimizer=5, random_state=0
     )
-    return {
-        "ours": lambda: cr.gp.fit(x, y, method="ml"),
-        "scikit-learn": lambda: [peer.fit(x, one) for one in y.T],
-    }
+    return {"ours": lambda: cr.gp.fit(x, y, method="ml"), "scikit-learn": lambda: [peer.fit(x, one) for one in y.T]}

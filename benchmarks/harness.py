@@ -54,9 +54,7 @@ def on_threads(block, n, size, threads):
 
 
 def numpy_peers(block, n, size=10_000):
-    return {
-        f"NumPy, {threads} thread(s)": lambda t=threads: on_threads(block, n, size, t) for threads in (1, 2)
-    }
+    return {f"NumPy, {threads} thread(s)": lambda t=threads: on_threads(block, n, size, t) for threads in (1, 2)}
 
 
 def draws(chains=4, length=1000, **variables):
@@ -99,12 +97,8 @@ def in_new_process(name, *flags, **environment):
 
 def main():
     parser = argparse.ArgumentParser(description="Time every entry point beside its peers.")
-    parser.add_argument(
-        "only", nargs="*", default=[""], help="run the cases whose name has one of these texts"
-    )
-    parser.add_argument(
-        "--cold", action="store_true", help="also time the first call with empty compile caches"
-    )
+    parser.add_argument("only", nargs="*", default=[""], help="run the cases whose name has one of these texts")
+    parser.add_argument("--cold", action="store_true", help="also time the first call with empty compile caches")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     parser.add_argument("--first-only", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -123,17 +117,10 @@ def main():
                 caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
                 row["cold"] = in_new_process(name, "--first-only", **caches)["first"]
         peers = row.pop("peers")
-        ratios = {
-            peer: round(took / row["warm"], 1)
-            for peer, took in sorted(peers.items(), key=lambda item: item[1])
-        }
+        ratios = {peer: round(took / row["warm"], 1) for peer, took in sorted(peers.items(), key=lambda item: item[1])}
         rows[name] = row | {"ratio": min(ratios.values(), default=np.nan), "peers": ratios}
         print(name, rows[name], file=sys.stderr, flush=True)
-    print(
-        pd.DataFrame.from_dict(rows, orient="index")
-        .sort_values("ratio")
-        .to_string(float_format="{:.3g}".format)
-    )
+    print(pd.DataFrame.from_dict(rows, orient="index").sort_values("ratio").to_string(float_format="{:.3g}".format))
 
 
 def one_core():

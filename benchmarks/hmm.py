@@ -23,9 +23,7 @@ def normal_model(y, k, by_scan):
             return model
         log_lik = pm.logp(pm.Normal.dist(mu, sigma), y[:, None])
         step = lambda row, alpha, log_P: row + pt.logsumexp(alpha[:, None] + log_P, axis=0)
-        alpha = pytensor.scan(
-            step, [log_lik[1:]], [log_lik[0] - np.log(k)], [pt.log(P)], return_updates=False
-        )
+        alpha = pytensor.scan(step, [log_lik[1:]], [log_lik[0] - np.log(k)], [pt.log(P)], return_updates=False)
         pm.Potential("y", pt.logsumexp(alpha[-1]))
     return model
 
@@ -59,11 +57,7 @@ def gradient(k, n):
         )
         return lambda: jax.block_until_ready(function(*point))
 
-    calls = {
-        "ours": lambda: compiled(False)(),
-        "scan": lambda: compiled(True)(),
-        "dynamax": lambda: dynamax()(),
-    }
+    calls = {"ours": lambda: compiled(False)(), "scan": lambda: compiled(True)(), "dynamax": lambda: dynamax()()}
     return {name: repeated(call, times) for name, call in calls.items()}
 
 
@@ -113,10 +107,7 @@ def rollouts(n=300_000, steps=100):
             def step(carry, key):
                 a, b = jax.random.split(key)
                 state = (running[index, carry[0]] <= jax.random.uniform(a, (size, 1))).sum(1)
-                return (
-                    state,
-                    carry[1] | (abs(mu[index, state] + sigma[index] * jax.random.normal(b, size)) > 6),
-                ), None
+                return (state, carry[1] | (abs(mu[index, state] + sigma[index] * jax.random.normal(b, size)) > 6)), None
 
             return jax.lax.scan(step, (index * 0, index < 0), jax.random.split(key, steps))[0][1].sum()
 
@@ -131,8 +122,6 @@ def rollouts(n=300_000, steps=100):
 if __name__ == "__main__":
     found = 0
     for seed in range(20):
-        idata, _ = cr.hmm.fit(
-            paper_hmm.training_data(seed), 5, random_seed=seed, draws=200, progressbar=False
-        )
+        idata, _ = cr.hmm.fit(paper_hmm.training_data(seed), 5, random_seed=seed, draws=200, progressbar=False)
         found += bool((abs(idata.posterior["mu"].mean("draw") - paper_hmm.MEANS) < 0.3).all())
     print(f"Every chain is in the right mode for {found} of 20 seeds")

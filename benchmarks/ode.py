@@ -41,9 +41,7 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
                 prior, save_at=times, rtol=rtol, atol=rtol / 1000
             )
         else:
-            solver = pdq.solver_mle(
-                strategy=strategy, constraint=constraint, correct_asymptotic_underconfidence=False
-            )
+            solver = pdq.solver_mle(strategy=strategy, constraint=constraint, correct_asymptotic_underconfidence=False)
             out = ivpsolve.solve_fixed_grid(solver=solver)(prior, grid=times)
         return out.u.mean[0], out.u.std[0]
 
@@ -58,10 +56,7 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
 def fixed_grid(d, sampled):
     one_core()
     (f, y0), times, n, few = PROBLEMS[d], np.linspace(0, 2, 201), {2: 20_000, 8: 800}[d], {2: 256, 8: 32}[d]
-    posterior, options = (
-        draws(length=n // 4, y0=(y0, 0.1)),
-        {"y0": lambda p: p["y0"], "times": times, "dt": 0.01},
-    )
+    posterior, options = (draws(length=n // 4, y0=(y0, 0.1)), {"y0": lambda p: p["y0"], "times": times, "dt": 0.01})
     starts = posterior["y0"].values[0, :few]
 
     @functools.cache
@@ -96,17 +91,9 @@ def filter_alone(d):
         UserCode(None), f, y0, times, 0, {}, order=3, dt=0.01, rtol=1, atol=1, method="ek1", diffusion=None
     )
     taylor, parameters = (np.repeat(value.probe.reshape(-1, 1), lanes.WIDTH, axis=1) for value in own.inputs)
-    record, peer = (
-        forward.new_record(201, 3, d),
-        functools.cache(lambda: probdiffeq_solver(f, times, "filter")),
-    )
+    record, peer = (forward.new_record(201, 3, d), functools.cache(lambda: probdiffeq_solver(f, times, "filter")))
     tile = lambda: forward.run_filter(
-        own.filter.step.c_function.address,
-        taylor,
-        parameters,
-        prior.noise_tables(3)[0],
-        own.filter.settings,
-        record,
+        own.filter.step.c_function.address, taylor, parameters, prior.noise_tables(3)[0], own.filter.settings, record
     )
     return {
         "ours": repeated(tile, 10 * few // lanes.WIDTH),
@@ -120,9 +107,7 @@ def adaptive(n=4000, few=32):
     (f, y0), times = PROBLEMS[2], np.linspace(0, 2, 21)
     posterior = draws(y0=(y0, 0.1))
     starts = posterior["y0"].values[0, :few]
-    exact = solve_ivp(
-        lambda t, y: f(y, t, None), (0, 2), starts[0], "DOP853", times, rtol=1e-13, atol=1e-13
-    ).y.T
+    exact = solve_ivp(lambda t, y: f(y, t, None), (0, 2), starts[0], "DOP853", times, rtol=1e-13, atol=1e-13).y.T
 
     @functools.cache
     def peer():
@@ -143,11 +128,7 @@ def adaptive(n=4000, few=32):
 
 @case("ode.solve: 2,000 values and gradients, Lotka-Volterra")
 def gradient(repeats=2000):
-    names, times, point = (
-        list(predator_prey.TRUE),
-        np.arange(21.0),
-        np.array([34, 6, *predator_prey.TRUE.values()]),
-    )
+    names, times, point = (list(predator_prey.TRUE), np.arange(21.0), np.array([34, 6, *predator_prey.TRUE.values()]))
     rates = lambda y, t, theta: predator_prey.rates(y, t, {name: theta[i] for i, name in enumerate(names)})
     exact = solve_ivp(
         lambda t, y: rates(y, t, point[2:]), (0, 20), point[:2], "DOP853", times, rtol=1e-13, atol=1e-13
@@ -158,15 +139,10 @@ def gradient(repeats=2000):
         theta = pt.vector(shape=(6,))
         if own:
             y = cr.ode.solve(
-                lambda y, t, p: rates(y, t, p["theta"]),
-                y0=theta[:2],
-                times=times,
-                params={"theta": theta[2:]},
+                lambda y, t, p: rates(y, t, p["theta"]), y0=theta[:2], times=times, params={"theta": theta[2:]}
             )
         else:
-            y = pm.ode.DifferentialEquation(rates, times[1:], n_states=2, n_theta=4)(
-                y0=theta[:2], theta=theta[2:]
-            )
+            y = pm.ode.DifferentialEquation(rates, times[1:], n_states=2, n_theta=4)(y0=theta[:2], theta=theta[2:])
         function = pytensor.function([theta], [y, pytensor.grad(pt.log(y).sum(), theta)], trust_input=True)
         note(f"{'our' if own else 'PyMC'} error {abs(function(point)[0][-20:] / exact[1:] - 1).max():.1e}")
         return function
@@ -206,3 +182,31 @@ def gradient(repeats=2000):
         f"diffrax {a}": (repeated(lambda a=a: in_diffrax(a)(), 200), repeats / 200)
         for a in ("ForwardMode", "RecursiveCheckpointAdjoint")
     }
+
+
+def accurate_solves(problem, n=20_000):
+    """Solve at fresh draws with SciPy, all as one system."""
+    rng, times, names = np.random.default_rng(1), problem["times"], list(problem.get("params", ()))
+    inputs = pm.draw([pt.atleast_1d(pt.as_tensor(problem["y0"])), *(problem["params"][name] for name in names)], n, rng)
+    starts, params = inputs[0].T.astype(float), dict(zip(names, inputs[1:], strict=True))
+    rates = lambda t, y: np.ravel(problem["f"](y.reshape(starts.shape), t, params))
+    return (
+        solve_ivp(rates, times[[0, -1]], starts.ravel(), "DOP853", times, rtol=1e-11, atol=1e-11)
+        .y.reshape(*starts.shape, -1)
+        .transpose(1, 2, 0)
+    )
+
+
+if __name__ == "__main__":
+    for name, (problem, _) in ode_problems.problems().items():
+        exact, end = accurate_solves(problem), problem["times"][-1]
+        for label, options in {
+            "default": {},
+            "order 3, 20 steps": {"dt": end / 20},
+            "order 1, 20 steps": {"dt": end / 20, "order": 1},
+        }.items():
+            try:
+                result = cr.confidence_region(cr.from_ode(None, **problem, **options), n_samples=20_000, **QUIET)
+                print(f"{name}, {label}: {float(result.contains(exact).mean()):.3f}")
+            except cr.NotCertifiableError:
+                print(f"{name}, {label}: refused")

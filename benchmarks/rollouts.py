@@ -42,21 +42,12 @@ def stepping(posterior, start, step, steps):
 def ar_model(steps=None):
     with pm.Model() as model:
         size = {"observed": PAST} if steps is None else {"steps": steps}
-        pm.AR(
-            "y",
-            pm.Normal("rho", shape=2),
-            pm.HalfNormal("s"),
-            init_dist=pm.DiracDelta.dist(PAST[-2:]),
-            **size,
-        )
+        pm.AR("y", pm.Normal("rho", shape=2), pm.HalfNormal("s"), init_dist=pm.DiracDelta.dist(PAST[-2:]), **size)
     return model
 
 
 AR_DRAWS = draws(rho=([0.6, 0.2], 0.03), s=(1.0, 0.05))
-AR_STEP = lambda x, p, rng, size: (
-    p["rho"][0] * x[0] + p["rho"][1] * x[1] + p["s"] * rng.standard_normal(size),
-    x[0],
-)
+AR_STEP = lambda x, p, rng, size: (p["rho"][0] * x[0] + p["rho"][1] * x[1] + p["s"] * rng.standard_normal(size), x[0])
 
 
 @functools.cache
@@ -140,10 +131,7 @@ def built_in(kind, steps):
                 return np.sqrt(variance) * rng.standard_normal(size), variance
 
     by_hand = stepping(posterior, (PAST[-1], 1.0), step, steps)
-    return {
-        "ours": counting(lambda: cr.from_pymc(posterior, model, steps=steps), n),
-        **numpy_peers(by_hand, n),
-    }
+    return {"ours": counting(lambda: cr.from_pymc(posterior, model, steps=steps), n), **numpy_peers(by_hand, n)}
 
 
 @case("certify: from_dynamics, neural network of 8 units, 50 steps")
@@ -161,8 +149,7 @@ def network(n=300_000, steps=50):
 def counts(n=500_000, steps=40):
     posterior = draws(a=(0.6, 0.05))
     ours = counting(
-        lambda: cr.from_dynamics(posterior, lambda x, p: pm.Poisson.dist(1 + p["a"] * x), x0=3, steps=steps),
-        n,
+        lambda: cr.from_dynamics(posterior, lambda x, p: pm.Poisson.dist(1 + p["a"] * x), x0=3, steps=steps), n
     )
     step = lambda x, p, rng, size: (rng.poisson(1 + p["a"] * x[0], size),)
     return {"ours": ours, **numpy_peers(stepping(posterior, (3,), step, steps), n)}
@@ -190,13 +177,8 @@ LIKELIHOODS = {
 def regression(likelihood, points, n):
     posterior = draws(length=1000 if points <= 100 else 100, b=(np.ones(5), 0.1))
     with pm.Model() as model:
-        LIKELIHOODS[likelihood](
-            np.random.default_rng(0).normal(0, 0.4, (points, 5)) @ pm.Normal("b", shape=5)
-        )
-    return {
-        "ours": counting(lambda: cr.from_pymc(posterior, model, "y"), n),
-        **predictive(posterior, model, n),
-    }
+        LIKELIHOODS[likelihood](np.random.default_rng(0).normal(0, 0.4, (points, 5)) @ pm.Normal("b", shape=5))
+    return {"ours": counting(lambda: cr.from_pymc(posterior, model, "y"), n), **predictive(posterior, model, n)}
 
 
 for _name in LIKELIHOODS:

@@ -24,17 +24,13 @@ def hmm(steps, series):
 
 
 def gp(steps, series):
-    learned = cr.gp.GaussianProcess(
-        *pendulum.training_pairs(1), lengthscale=[4, 30], amplitude=10, noise_sd=0.05
-    )
+    learned = cr.gp.GaussianProcess(*pendulum.training_pairs(1), lengthscale=[4, 30], amplitude=10, noise_sd=0.05)
     return cr.from_gp(learned, x0=[0, 0], steps=steps, process_sd=0)
 
 
 def ode(steps, series):
     times = 0.01 * np.arange(steps + 1)
-    return cr.from_ode(
-        None, ode_problems.lotka_volterra, y0=pm.Normal.dist([5, 5], 0.3), times=times, dt=0.01
-    )
+    return cr.from_ode(None, ode_problems.lotka_volterra, y0=pm.Normal.dist([5, 5], 0.3), times=times, dt=0.01)
 
 
 def count(simulator, n, **options):
@@ -52,9 +48,7 @@ if __name__ == "__main__":
     for n in (10**6, 10**8):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             print(f"Peak memory for {n:,} trajectories: {pool.submit(peak_megabytes, n).result()} MB")
-    print(
-        f"A region with δ = 1e-6: {seconds(lambda: cr.confidence_region(known_ar(), prob=1 - 1e-6, **QUIET)):.1f} s"
-    )
+    print(f"A region with δ = 1e-6: {seconds(lambda: cr.confidence_region(known_ar(), prob=1 - 1e-6, **QUIET)):.1f} s")
 
     rows = {}
     for name, (make, n) in {
@@ -66,9 +60,7 @@ if __name__ == "__main__":
         sizes = {"base": (100, 1, n), "trajectories": (100, 1, 10 * n), "steps": (1000, 1, n)}
         sizes |= {"series": (100, 10, n)} if name in ("dynamics", "hmm") else {}
         simulators = {key: (make(steps, series), size) for key, (steps, series, size) in sizes.items()}
-        times = pd.Series(
-            {key: best(lambda job=job: count(*job), budget=1) for key, job in simulators.items()}
-        )
+        times = pd.Series({key: best(lambda job=job: count(*job), budget=1) for key, job in simulators.items()})
         rows[name] = times.drop("base") / times["base"]
     print("Cost of ten times the", pd.DataFrame(rows).round(1), sep="\n")
 

@@ -48,9 +48,7 @@ class Chains:
             top = min((upper / RAMP).min(), DIVERGES_ABOVE if self.diverging else np.inf)
             return 1 - special.ndtr(top) + special.ndtr((lower / RAMP).max())
         mean = THETA[:, None] * RAMP
-        inside = (special.ndtr((upper - mean) / self.noise) - special.ndtr((lower - mean) / self.noise)).prod(
-            1
-        )
+        inside = (special.ndtr((upper - mean) / self.noise) - special.ndtr((lower - mean) / self.noise)).prod(1)
         return 1 - np.mean(inside * ~(self.diverging & (THETA > DIVERGES_ABOVE)))
 
     def __call__(self, seed):
@@ -140,7 +138,4 @@ if __name__ == "__main__":
             rows[name] = study(scenario, arguments.repetitions, number * 10**6)
             print(name, rows[name], flush=True)
     table = pd.DataFrame.from_dict(rows, orient="index")
-    print(
-        table,
-        f"\noverclaims in {table['overclaims'].sum() / len(table) / arguments.repetitions:.2%} of all runs",
-    )
+    print(table, f"\noverclaims in {table['overclaims'].sum() / len(table) / arguments.repetitions:.2%} of all runs")

@@ -15,10 +15,7 @@ def function(n=500_000):
     ours = lambda: cr.certify(
         cr.from_function(None, lambda p, rng, size: walks(rng, size)), cr.Band(-30, 30), n_samples=n, **QUIET
     )
-    return {
-        "ours": ours,
-        **numpy_peers(lambda rng, size: (abs(walks(rng, size)) > 30).any(axis=1).sum(), n, 2000),
-    }
+    return {"ours": ours, **numpy_peers(lambda rng, size: (abs(walks(rng, size)) > 30).any(axis=1).sum(), n, 2000)}
 
 
 @case("confidence_region: from_paths, 4,000 by 50", n=4000, steps=50)
@@ -43,9 +40,7 @@ def stored(n, steps):
 def simulate(n=200_000):
     import pymc as pm
 
-    ours = lambda: cr.simulate(
-        cr.from_dynamics(None, lambda x, p: pm.Normal.dist(x, 1), x0=0.0, steps=99), n, **QUIET
-    )
+    ours = lambda: cr.simulate(cr.from_dynamics(None, lambda x, p: pm.Normal.dist(x, 1), x0=0.0, steps=99), n, **QUIET)
     return {"ours": ours, "NumPy": lambda: walks(np.random.default_rng(0), n)}
 
 

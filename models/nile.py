@@ -13,9 +13,7 @@ def build() -> pm.Model:
     with pm.Model(coords={"year": data["year"].astype(int)}) as model:
         step_sd, noise_sd = pm.HalfNormal("step_sd", 100), pm.HalfNormal("noise_sd", 200)
         steps = pm.Normal("steps", dims="year")
-        level = pm.Deterministic(
-            "level", pm.Normal("start", 1000, 300) + step_sd * steps.cumsum(), dims="year"
-        )
+        level = pm.Deterministic("level", pm.Normal("start", 1000, 300) + step_sd * steps.cumsum(), dims="year")
         pm.Normal("flow", level, noise_sd, observed=data["volume"].to_numpy(), dims="year")
     return model
 

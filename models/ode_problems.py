@@ -23,11 +23,7 @@ def lotka_volterra(y: Any, t: Any, p: Any) -> Any:
 
 def problems() -> dict[str, tuple[dict[str, Any], float]]:
     """Return the arguments of ``propagate`` for each problem, and the paper's step."""
-    logistic = {
-        "f": lambda y, t, p: 3 * y * (1 - y / p["b"]),
-        "y0": 0.05,
-        "params": {"b": pm.Normal.dist(3, 0.1)},
-    }
+    logistic = {"f": lambda y, t, p: 3 * y * (1 - y / p["b"]), "y0": 0.05, "params": {"b": pm.Normal.dist(3, 0.1)}}
     neuron = lambda y, t, p: [y[0] - y[0] ** 3 / 3 - y[1], (y[0] + 0.08 - 0.07 * y[1]) / 1.25]
     oscillator = lambda y, t, p: [y[1], 0.05 * (1 - y[0] ** 2) * y[1] - y[0]]
     until = lambda end: {"times": np.linspace(0, end, 101)}
@@ -45,10 +41,7 @@ def compare_rules(n_reference: int = 2**17) -> pd.DataFrame:
     for name, (problem, dt) in problems().items():
         many = cr.ode.propagate(**problem, rule="sobol", n_nodes=n_reference, order=4, random_seed=1)
         reference = many["sd"][1:]
-        paper, default = (
-            cr.ode.propagate(**problem, rule="cubature", order=1, dt=dt),
-            cr.ode.propagate(**problem),
-        )
+        paper, default = (cr.ode.propagate(**problem, rule="cubature", order=1, dt=dt), cr.ode.propagate(**problem))
         error = lambda out, reference=reference: float(abs(out["sd"] / reference - 1).max())
         rows[name] = {"paper's method": error(paper), "default": error(default), **default.attrs}
         rows[name]["reference's error"] = many.attrs["error_estimate"]
@@ -79,9 +72,7 @@ def predator_variance_split() -> pd.DataFrame:
 def oscillator() -> xr.Dataset:
     """Solve u″ = −100 u with u(0) ~ N(1, 1) and u′(0) = 1."""
     start, labels = [pm.Normal.dist(1, 1), 1.0], {"state": ["u", "u′"]}
-    return cr.ode.propagate(
-        lambda y, t, p: [y[1], -100 * y[0]], y0=start, times=np.linspace(0, 3, 301), coords=labels
-    )
+    return cr.ode.propagate(lambda y, t, p: [y[1], -100 * y[0]], y0=start, times=np.linspace(0, 3, 301), coords=labels)
 
 
 def wrong_way(dt: float = 0.05, end: float = 10.0, variance: float = 0.1) -> pd.DataFrame:
@@ -98,9 +89,7 @@ def wrong_way(dt: float = 0.05, end: float = 10.0, variance: float = 0.1) -> pd.
         sds.append(np.sqrt(covariance[0, 0]))
         covariance = move @ covariance @ move.T + 0.01 * noise
         covariance -= (
-            covariance
-            @ residual.T
-            @ np.linalg.solve(residual @ covariance @ residual.T, residual @ covariance)
+            covariance @ residual.T @ np.linalg.solve(residual @ covariance @ residual.T, residual @ covariance)
         )
     right = cr.ode.propagate(lambda y, t, p: system @ y, y0=gaussian([1, 0], variance), times=times)
     return pd.DataFrame(
@@ -111,9 +100,7 @@ def wrong_way(dt: float = 0.05, end: float = 10.0, variance: float = 0.1) -> pd.
 if __name__ == "__main__":
     print(compare_rules().to_string())
     figure, axes = plt.subplots(1, 3, figsize=(12, 3.5), layout="constrained")
-    variance_split().plot(
-        ax=axes[0], loglog=True, style=["-", "--"], ylabel="variance of y(3)", title="y′ = y"
-    )
+    variance_split().plot(ax=axes[0], loglog=True, style=["-", "--"], ylabel="variance of y(3)", title="y′ = y")
     predator_variance_split().plot(
         ax=axes[1], loglog=True, style=["-", "--"], ylabel="variance of prey", title="Lotka–Volterra"
     )

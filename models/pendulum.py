@@ -60,10 +60,7 @@ def run(seed: int = 1) -> tuple[dict[str, cr.CertifiedRegion], pd.DataFrame]:
     design = cr.simulate(simulator, 100, random_seed=seed)["x"]
     center = design.mean("sample")
     reach = 3 * abs(design - center).max("sample")
-    options: dict[str, Any] = {
-        "n_samples": cr.bounds.required_samples(0.05, method="lederer"),
-        "random_seed": seed,
-    }
+    options: dict[str, Any] = {"n_samples": cr.bounds.required_samples(0.05, method="lederer"), "random_seed": seed}
     results = {
         "paper": cr.certify(simulator, cr.Band(center - reach, center + reach), method="lederer", **options),
         "baseline": cr.certify(simulator, robust_baseline(gp), method="lederer", **options),
@@ -85,11 +82,17 @@ def run(seed: int = 1) -> tuple[dict[str, cr.CertifiedRegion], pd.DataFrame]:
     return results, pd.DataFrame(rows).T
 
 
+def plot(results: dict[str, cr.CertifiedRegion]) -> Any:
+    """Draw the regions, cutting off the baseline where it leaves the page."""
+    others = {"the paper's region": results["paper"], "robust propagation": results["baseline"]}
+    figure = cr.plot_region(results["union"], compare=others, pointwise=False)
+    for axes, state in zip(figure.viz["figure"].item().axes, LABELS["state"], strict=True):
+        low, high = (edge["x"].sel(state=state) for edge in (results["paper"].lower, results["paper"].upper))
+        axes.set_ylim(1.1 * low.min(), 1.1 * high.max())
+    return figure
+
+
 if __name__ == "__main__":
     results, table = run()
     print(table.to_string())
-    others = {"the paper's region": results["paper"], "robust propagation": results["baseline"]}
-    plot = cr.plot_region(results["union"], compare=others, pointwise=False)
-    for axes, limit in zip(plot.viz["figure"].item().axes, (16, 28), strict=True):
-        axes.set_ylim(-limit, limit)
-    plot.savefig("pendulum.png", dpi=130)
+    plot(results).savefig("pendulum.png", dpi=130)

@@ -34,11 +34,7 @@ def build(counts: np.ndarray, first_year: int = 0) -> pm.Model:
             "population", cr.ode.solve(rates, y0=start, times=years, params=params), dims=("year", "species")
         )
         pm.LogNormal(
-            "count",
-            pm.math.log(population),
-            pm.HalfNormal("sigma", 0.5),
-            observed=counts,
-            dims=("year", "species"),
+            "count", pm.math.log(population), pm.HalfNormal("sigma", 0.5), observed=counts, dims=("year", "species")
         )
     return model
 

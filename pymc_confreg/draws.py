@@ -67,9 +67,7 @@ class Draws:
     @cached_property
     def worst_rhat(self) -> tuple[float, str]:
         """The largest R-hat, and its variable."""
-        return max(
-            ((diagnostics.rhat(x).max(), name) for name, x in self._pieces(self.grid)), default=(1, "")
-        )
+        return max(((diagnostics.rhat(x).max(), name) for name, x in self._pieces(self.grid)), default=(1, ""))
 
     def smallest_ess(self, grid: Array) -> tuple[float, str]:
         """Find the smallest bulk or tail ESS on some draws, at most their number, and its variable."""
@@ -107,10 +105,7 @@ class Draws:
             table = values.reshape(len(values), -1)
             varying = np.flatnonzero(_varies(table))
             for start in range(0, len(varying), 64):
-                yield (
-                    name,
-                    np.ascontiguousarray(table[:, varying[start : start + 64]].T[:, grid], dtype=float),
-                )
+                yield (name, np.ascontiguousarray(table[:, varying[start : start + 64]].T[:, grid], dtype=float))
 
 
 def _repeated(now: Array, before: Array) -> Array:
@@ -179,8 +174,7 @@ def read_posterior(idata: Any) -> xr.Dataset | None:
         name = next((name for name in ("posterior", "prior") if name in idata.children), None)
         if name is None and not idata.data_vars:
             raise ModelError(
-                f"The trace has no posterior group (it has {listing(idata.children)}). "
-                "Pass what pm.sample returns."
+                f"The trace has no posterior group (it has {listing(idata.children)}). Pass what pm.sample returns."
             )
         idata = (idata[name] if name else idata).to_dataset()
     if not isinstance(idata, xr.Dataset):
@@ -194,9 +188,7 @@ def read_posterior(idata: Any) -> xr.Dataset | None:
             f"The draws need non-empty dimensions 'chain' and 'draw'; they have {dict(posterior.sizes)}. "
             "For a single chain use .expand_dims('chain')."
         )
-    sampled = [
-        name for name, v in posterior.items() if {*SAMPLE_DIMS} <= {*v.dims} and v.dtype.kind in "biuf"
-    ]
+    sampled = [name for name, v in posterior.items() if {*SAMPLE_DIMS} <= {*v.dims} and v.dtype.kind in "biuf"]
     return posterior[sampled] if sampled else posterior
 
 

@@ -55,14 +55,7 @@ def posterior_to_confidence(
         from pymc_confreg.simulators.model import from_pymc
 
         simulator = from_pymc(
-            idata,
-            model,
-            var_names,
-            steps=steps,
-            data=data,
-            coords=coords,
-            sample_vars=sample_vars,
-            time_dim=time_dim,
+            idata, model, var_names, steps=steps, data=data, coords=coords, sample_vars=sample_vars, time_dim=time_dim
         )
         return confidence_region(simulator, **options)
     given = {"steps": steps, "data": data, "coords": coords, "sample_vars": sample_vars or None}

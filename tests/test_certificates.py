@@ -55,14 +55,9 @@ def test_one_seed_never_gives_a_trajectory_twice():
 
 @pytest.mark.parametrize("method", ["clopper-pearson", "hoeffding", "lederer"])
 def test_certify_brackets_the_exact_probability(method):
-    certificate = cr.certify(
-        noise(10), cr.Band(-2, 2), method=method, confidence=1 - RISK, random_seed=0
-    ).certificate
+    certificate = cr.certify(noise(10), cr.Band(-2, 2), method=method, confidence=1 - RISK, random_seed=0).certificate
     assert certificate.delta_lower < 1 - (2 * stats.norm.cdf(2) - 1) ** 10 < certificate.delta
-    assert (
-        certificate.delta
-        >= cr.bounds.delta(round(certificate.coverage * 50_000), 50_000, 1 - RISK, method) - 1e-12
-    )
+    assert certificate.delta >= cr.bounds.delta(round(certificate.coverage * 50_000), 50_000, 1 - RISK, method) - 1e-12
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
@@ -105,9 +100,7 @@ def test_posterior_costs_width_and_draws_is_the_opt_in():
 
 def test_refusals_say_what_to_do():
     draws = posterior(mu=(0.0, 1))
-    with pytest.raises(
-        cr.NotCertifiableError, match=r"can certify prob=0\.99.*Sample about .* draws.*given='draws'"
-    ):
+    with pytest.raises(cr.NotCertifiableError, match=r"can certify prob=0\.99.*Sample about .* draws.*given='draws'"):
         cr.confidence_region(shifted(draws), prob=1 - 1e-6)
     with pytest.raises(cr.NotCertifiableError, match="Sample about"):
         cr.certify(shifted(draws), cr.Band(-9, 9), prob=1 - 1e-6)
@@ -129,9 +122,7 @@ def test_only_parameters_that_are_read_must_converge():
 def test_unidentified_parameters_are_judged_by_their_trajectories():
     draws = posterior(a=(3.0, 0.1), b=(2.0, 0.1))
     draws = draws * xr.DataArray([1, -1, 1, -1], dims="chain")
-    simulator = cr.from_function(
-        draws, lambda p, rng, size: (p["a"] * p["b"])[:, None] + rng.normal(size=(size, 3))
-    )
+    simulator = cr.from_function(draws, lambda p, rng, size: (p["a"] * p["b"])[:, None] + rng.normal(size=(size, 3)))
     assert "agree on summaries" in repr(cr.confidence_region(simulator, random_seed=0))
 
 
@@ -139,10 +130,7 @@ def test_a_region_is_not_certified_again_on_its_own_draws():
     draws = posterior(chains=6, mu=(0.0, 1))
     result = cr.confidence_region(shifted(draws.isel(chain=slice(4))), random_seed=0)
     with pytest.raises(cr.NotCertifiableError, match="no fresh evidence"):
-        cr.certify(
-            shifted(draws.isel(chain=slice(4), draw=slice(None, None, 2))),
-            cr.load(result.to_datatree()).region,
-        )
+        cr.certify(shifted(draws.isel(chain=slice(4), draw=slice(None, None, 2))), cr.load(result.to_datatree()).region)
     assert cr.certify(shifted(draws), result.region).certificate.n_effective <= 1000
     assert cr.certify(shifted(draws), result.region, given="draws").certificate.given == "draws"
     stored = cr.from_paths(np.random.default_rng(0).normal(size=(500, 3)), independent=True)
@@ -154,9 +142,7 @@ def test_stored_paths_take_their_effective_size_from_the_parameters():
     rng = np.random.default_rng(0)
     mu = signal.lfilter([0.436], [1, -0.9], rng.normal(size=(4, 2000)))
     paths = xr.Dataset({"y": (("chain", "draw", "time"), mu[..., None] + 30 * rng.normal(size=(4, 2000, 3)))})
-    trace = xr.DataTree.from_dict(
-        {"posterior": xr.Dataset({"mu": (("chain", "draw"), mu)}), "predictions": paths}
-    )
+    trace = xr.DataTree.from_dict({"posterior": xr.Dataset({"mu": (("chain", "draw"), mu)}), "predictions": paths})
     assert cr.certify(cr.from_paths(trace), cr.Band(-70, 70)).certificate.n_effective < 700
     assert "predictions group" in repr(cr.posterior_to_confidence(trace))
     with pytest.raises(ValueError, match="'steps' needs the model"):
@@ -168,9 +154,7 @@ def test_one_guarantee_per_group():
     simulator = cr.from_function(posterior(a=1.0), panel, dims=["time", "firm"])
     result = cr.confidence_region(simulator, by="firm", random_seed=0)
     scale = xr.DataArray(np.arange(1, 31), dims="firm")
-    inside = (stats.norm.cdf(result.upper["y"] / scale) - stats.norm.cdf(result.lower["y"] / scale)).prod(
-        axis=0
-    )
+    inside = (stats.norm.cdf(result.upper["y"] / scale) - stats.norm.cdf(result.lower["y"] / scale)).prod(axis=0)
     assert (inside > 0.947).all() and (inside < 0.96).all()
     assert result.delta.dims == ("firm",) and len(cr.summary(result)) == 60
     path = np.zeros((4, 30))
@@ -182,24 +166,16 @@ def test_one_guarantee_per_group():
 def test_levels_are_nested():
     inner, outer, middle = cr.confidence_region(walk(), prob=[0.5, 0.99, 0.9], random_seed=0)
     assert [one.delta for one in (inner, outer, middle)] == [0.5, 0.01, 0.1]
-    assert ((inner.upper < middle.upper) & (middle.upper < outer.upper) & (outer.lower < middle.lower))[
-        "y"
-    ].all()
+    assert ((inner.upper < middle.upper) & (middle.upper < outer.upper) & (outer.lower < middle.lower))["y"].all()
 
 
 def test_sequential_verdicts():
     coin = cr.from_function(None, lambda p, rng, size: rng.random((size, 1)))
-    decide = lambda prob, **options: cr.certify(
-        coin, cr.Band(upper=0.99), prob=prob, random_seed=0, **options
-    )
+    decide = lambda prob, **options: cr.certify(coin, cr.Band(upper=0.99), prob=prob, random_seed=0, **options)
     assert (decide(0.98).verdict, decide(0.995).verdict) == ("proved", "disproved")
     assert decide(0.98).certificate.n_samples < 20_000
     stuck = decide(0.99, confidence=1 - RISK, n_samples=50_000)
-    assert (stuck.verdict, stuck.certificate.stopped, stuck.certificate.n_samples) == (
-        "undecided",
-        "samples",
-        50_000,
-    )
+    assert (stuck.verdict, stuck.certificate.stopped, stuck.certificate.n_samples) == ("undecided", "samples", 50_000)
     assert decide(0.99, confidence=1 - RISK, n_samples=10**13, max_seconds=0.1).certificate.stopped == "time"
 
 
@@ -218,12 +194,7 @@ def interrupting(after):
 @pytest.mark.parametrize("cores", [1, 2])
 def test_interrupts(cores):
     result = cr.certify(
-        interrupting(300)[0],
-        cr.Band(upper=0.99),
-        prob=0.99,
-        confidence=1 - RISK,
-        n_samples=10**12,
-        cores=cores,
+        interrupting(300)[0], cr.Band(upper=0.99), prob=0.99, confidence=1 - RISK, n_samples=10**12, cores=cores
     )
     assert result.certificate.stopped == "interrupt" and result.certificate.delta_lower < 0.01 < result.delta
     simulator, calls = interrupting(30)
@@ -260,9 +231,7 @@ def test_bad_input(call, message):
 def test_a_chain_that_differs_only_in_rare_events_is_not_overlooked(seed):
     draws = posterior(draws=200, rate=(0.0, 1e-6))
     draws["rate"][0] += 0.02
-    jumps = lambda p, rng, size: (
-        rng.normal(size=(size, 30)) + 50 * (rng.random((size, 30)) < p["rate"][:, None])
-    )
+    jumps = lambda p, rng, size: rng.normal(size=(size, 30)) + 50 * (rng.random((size, 30)) < p["rate"][:, None])
     simulator = cr.from_function(draws, jumps)
     try:
         result = cr.confidence_region(simulator, random_seed=seed)

@@ -42,9 +42,9 @@ def test_parameter_missing_from_the_trace(variables):
 def test_latent_walk_goes_on_from_its_last_state():
     with pm.Model() as model:
         pm.GaussianRandomWalk("x", 0, 1, init_dist=START(), shape=200)
-    x = cr.simulate(
-        cr.from_pymc(posterior(x=np.linspace(0, 50, 200)), model, "x", steps=70), 40_000, random_seed=0
-    )["x"]
+    x = cr.simulate(cr.from_pymc(posterior(x=np.linspace(0, 50, 200)), model, "x", steps=70), 40_000, random_seed=0)[
+        "x"
+    ]
     horizon = np.arange(1, 71)
     assert (abs(x.mean("sample") - 50) < 6 * np.sqrt(horizon / 40_000)).all()
     np.testing.assert_allclose(x.var("sample"), horizon, rtol=6 * np.sqrt(2 / 40_000))
@@ -62,16 +62,12 @@ def test_latent_walk_goes_on_from_its_last_state():
     ],
 )
 def test_labels_are_continued_and_saved(labels, tmp_path):
-    result = cr.posterior_to_confidence(
-        posterior(drift=0.0, s=1.0), drifting(labels[:8]), steps=8, n_samples=500
-    )
+    result = cr.posterior_to_confidence(posterior(drift=0.0, s=1.0), drifting(labels[:8]), steps=8, n_samples=500)
     result.to_netcdf(tmp_path / "result.nc")
     for one in (result, cr.load(tmp_path / "result.nc")):
         assert list(one.lower.indexes["t"]) == list(labels[8:])
         assert one.contains(pd.Series(10.0, labels))
-        assert (
-            pd.Index([one.first_exit(pd.Series([10.0] * 10 + [99] * 6, labels)).values[()]])[0] == labels[10]
-        )
+        assert pd.Index([one.first_exit(pd.Series([10.0] * 10 + [99] * 6, labels)).values[()]])[0] == labels[10]
         cr.plot_region(one)
 
 
@@ -86,9 +82,7 @@ def test_uneven_labels_need_coords():
 
 def regression():
     with pm.Model(coords={"point": range(3)}) as model:
-        mean = pm.Deterministic(
-            "mean", pm.Normal("b") * pm.Data("x", [1.0, 2, 3], dims="point"), dims="point"
-        )
+        mean = pm.Deterministic("mean", pm.Normal("b") * pm.Data("x", [1.0, 2, 3], dims="point"), dims="point")
         pm.Normal("y", mean, 1e-9, observed=[0, 0, 0])
     return model
 
@@ -111,8 +105,7 @@ def test_covariates_need_future_values():
         cr.from_pymc(posterior(b=2.0), model, steps=2)
     labelled = pd.Series([40.0, 30, 20], [4, 3, 2])
     np.testing.assert_allclose(
-        first(cr.from_pymc(posterior(b=1.0), regression(), "mean", steps=2, data={"x": labelled}), "mean"),
-        [30, 40],
+        first(cr.from_pymc(posterior(b=1.0), regression(), "mean", steps=2, data={"x": labelled}), "mean"), [30, 40]
     )
 
 
@@ -164,9 +157,7 @@ def test_stale_latent_variable():
     draws = posterior(latent=[1.0, 2])
     with pytest.raises(cr.ModelError, match="'latent' were made for other values of 'x'"):
         cr.from_pymc(draws, model, data={"x": [8, 9]})
-    trace = xr.DataTree.from_dict(
-        {"posterior": draws, "constant_data": xr.Dataset({"x": ("x_dim_0", [1.0, 2])})}
-    )
+    trace = xr.DataTree.from_dict({"posterior": draws, "constant_data": xr.Dataset({"x": ("x_dim_0", [1.0, 2])})})
     pm.set_data({"x": [8, 9]}, model)
     with pytest.raises(cr.ModelError, match="other values of 'x'"):
         cr.from_pymc(trace, model)
@@ -234,12 +225,7 @@ def test_model_and_trace_are_unchanged():
 def test_forms_of_a_trace_agree(tmp_path):
     draws = posterior(drift=(1.0, 0.2), s=(1.0, 0.1)).astype("float32").astype(float)
     xr.DataTree.from_dict({"posterior": draws}).to_netcdf(tmp_path / "trace.nc", engine="h5netcdf")
-    forms = [
-        draws.astype("float32"),
-        draws.transpose(),
-        draws.stack(sample=["chain", "draw"]),
-        tmp_path / "trace.nc",
-    ]
+    forms = [draws.astype("float32"), draws.transpose(), draws.stack(sample=["chain", "draw"]), tmp_path / "trace.nc"]
     with drifting():
         upper = [cr.posterior_to_confidence(form, steps=3, random_seed=1).upper for form in [draws, *forms]]
     assert all(other.identical(upper[0]) for other in upper[1:])
@@ -264,14 +250,10 @@ def test_a_scalar_scenario_reaches_a_compiled_loop():
 def test_one_whole_cycle_of_seasons_is_repeated():
     with pm.Model() as model:
         pm.Deterministic("y", pm.Normal("season", shape=4)[pt.arange(4) % 4])
-    np.testing.assert_allclose(
-        first(cr.from_pymc(posterior(season=[0.0, 1, 2, 3]), model, "y", steps=2)), [0, 1]
-    )
+    np.testing.assert_allclose(first(cr.from_pymc(posterior(season=[0.0, 1, 2, 3]), model, "y", steps=2)), [0, 1])
 
 
 def test_new_data_on_a_dimension_without_labels():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("b") * pm.Data("x", [1.0, 2], dims="row"), 1e-9, observed=[0, 0], dims="row")
-    np.testing.assert_allclose(
-        first(cr.from_pymc(posterior(b=2.0), model, data={"x": [3, 4, 5]})), [6, 8, 10]
-    )
+    np.testing.assert_allclose(first(cr.from_pymc(posterior(b=2.0), model, data={"x": [3, 4, 5]})), [6, 8, 10])

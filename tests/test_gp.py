@@ -30,11 +30,7 @@ class DenseFunction:
         near = self.k(self.x, point[None])[:, 0]
         gain = np.linalg.solve(self.k(self.x) + np.diag(self.noise), near)
         value = gain @ self.y + np.sqrt(max(self.k(point[None])[0, 0] - gain @ near, 0)) * normal
-        self.x, self.y, self.noise = (
-            np.vstack([self.x, point]),
-            np.append(self.y, value),
-            np.append(self.noise, 0),
-        )
+        self.x, self.y, self.noise = (np.vstack([self.x, point]), np.append(self.y, value), np.append(self.noise, 0))
         return value
 
 
@@ -65,9 +61,9 @@ def test_joint_law_at_given_inputs_is_the_posterior(kernel, sampled):
         draws = posterior(draws=1, lengthscale=[[1e9, 1.0]], amplitude=[2.0], noise_sd=[0.3])
         gp = gp.sampled(x, Y[:, 0], draws, (), kernel=kernel)
     visits = np.array([0, 1.9, 2.5, 2.5, 3, 5, 2.7])
-    ours = cr.simulate(cr.from_gp(gp, x0=0, steps=7, inputs=visits, process_sd=0), 8000, random_seed=0)[
-        "x"
-    ].values[:, 1:, 0]
+    ours = cr.simulate(cr.from_gp(gp, x0=0, steps=7, inputs=visits, process_sd=0), 8000, random_seed=0)["x"].values[
+        :, 1:, 0
+    ]
     peer = GaussianProcessRegressor(4 * PEERS[kernel](1.0), alpha=0.09, optimizer=None).fit(X[:, :1], Y[:, 0])
     mean, covariance = peer.predict(visits[:, None], return_cov=True)
     assert_same_law(ours, np.random.default_rng(0).multivariate_normal(mean, covariance, 8000))
@@ -119,13 +115,8 @@ def test_likelihood_gradient(kind):
 def test_linear_mean_carries_its_uncertainty():
     gp = cr.gp.GaussianProcess(X[:, 0], Y[:, 0], lengthscale=1, amplitude=1e-6, noise_sd=0.5, mean="linear")
     design, far = np.vander(X[:, 0], 2), np.array([50, 1])
-    expected = (
-        far @ np.linalg.lstsq(design, Y[:, 0])[0],
-        0.5 * np.sqrt(far @ np.linalg.inv(design.T @ design) @ far),
-    )
-    ours = cr.simulate(cr.from_gp(gp, x0=50, steps=1, process_sd=0), 20_000, random_seed=0)["x"].values[
-        :, 1, 0
-    ]
+    expected = (far @ np.linalg.lstsq(design, Y[:, 0])[0], 0.5 * np.sqrt(far @ np.linalg.inv(design.T @ design) @ far))
+    ours = cr.simulate(cr.from_gp(gp, x0=50, steps=1, process_sd=0), 20_000, random_seed=0)["x"].values[:, 1, 0]
     np.testing.assert_allclose([ours.mean(), ours.std()], expected, rtol=0.04)
 
 
@@ -133,14 +124,10 @@ def test_record_with_lags_and_a_policy():
     u, y = RNG.normal(size=260), np.zeros(260)
     for k in range(1, 259):
         y[k + 1] = 0.9 * y[k] - 0.4 * y[k - 1] + u[k] + 0.5 * u[k - 1] + 1e-3 * RNG.normal()
-    gp = cr.gp.fit(
-        np.where(np.arange(250) == 9, np.nan, y[:250]), u=u[:250], lags=2, input_lags=2, mean="linear"
-    )
+    gp = cr.gp.fit(np.where(np.arange(250) == 9, np.nan, y[:250]), u=u[:250], lags=2, input_lags=2, mean="linear")
     forecast = cr.simulate(cr.from_gp(gp, x0=y[249:251], steps=9, inputs=u[249:259]), 10, random_seed=0)["x"]
     np.testing.assert_allclose(forecast.mean("sample")[:, 0], y[250:], atol=0.02)
-    steered = cr.simulate(
-        cr.from_gp(gp, x0=[0, 1], steps=1, policy=lambda x: -0.9 * x[0]), 10, random_seed=0
-    )["x"]
+    steered = cr.simulate(cr.from_gp(gp, x0=[0, 1], steps=1, policy=lambda x: -0.9 * x[0]), 10, random_seed=0)["x"]
     np.testing.assert_allclose(steered[:, 1], 0, atol=0.02)
     runs = cr.gp.fit([X[:30], X[30:]], method="ml")
     np.testing.assert_array_equal(runs.y, np.delete(X, [0, 30], axis=0))
@@ -153,23 +140,17 @@ def test_past_the_limit_of_exact_inference():
         cr.gp.fit(x, y)
     gp = cr.gp.GaussianProcess(x, y, noise_sd=0.1, kernel="matern52", inducing=40, **SMOOTH)
     result = cr.confidence_region(cr.from_gp(gp, x0=1.0, steps=1, process_sd=0), n_samples=1000)
-    assert "40 inducing points" in repr(result) and result.center["x"][1, 0] == pytest.approx(
-        np.sin(1), abs=0.02
-    )
+    assert "40 inducing points" in repr(result) and result.center["x"][1, 0] == pytest.approx(np.sin(1), abs=0.02)
 
 
 def test_each_trajectory_draws_its_hyperparameters():
     with pm.Model() as model:
-        marginal = pm.gp.Marginal(
-            cov_func=pm.HalfNormal("eta") ** 2 * pm.gp.cov.Matern52(1, pm.HalfNormal("ls"))
-        )
+        marginal = pm.gp.Marginal(cov_func=pm.HalfNormal("eta") ** 2 * pm.gp.cov.Matern52(1, pm.HalfNormal("ls")))
         marginal.marginal_likelihood("y", X[:, :1], Y[:, 0], sigma=0.1)
     draws = posterior(chains=2, draws=10, eta=1.0, ls=(1.0, 0.05))
     draws["eta"][1] = 5
     paths = cr.simulate(
-        cr.from_gp(cr.gp.from_marginal(draws, model, marginal), x0=99.0, steps=1, process_sd=0),
-        20_000,
-        random_seed=0,
+        cr.from_gp(cr.gp.from_marginal(draws, model, marginal), x0=99.0, steps=1, process_sd=0), 20_000, random_seed=0
     )
     np.testing.assert_allclose(paths["x"][:, 1, 0].groupby("chain").std(), [1, 5], rtol=0.05)
 
@@ -188,8 +169,7 @@ def test_the_default_mixture_stands_for_the_sampled_posterior():
 
 def test_true_systems_stay_inside_and_redrawing_fails():
     exact, redrawn = (
-        np.mean([gp_coverage.coverage(method, 20, seed) for seed in range(10)])
-        for method in ("known", "redrawn")
+        np.mean([gp_coverage.coverage(method, 20, seed) for seed in range(10)]) for method in ("known", "redrawn")
     )
     assert exact > 0.95 - 5 * np.sqrt(0.05 / 4000) and redrawn < 0.8
 

@@ -69,10 +69,7 @@ def test_everything_against_enumeration(y, P):
 def test_against_hmmlearn_on_a_million_values_and_in_two_dimensions():
     peer = hmm.GaussianHMM(2, "full")
     peer.startprob_, peer.transmat_, peer.n_features = np.array([2 / 3, 1 / 3]), P2, 2
-    peer.means_, peer.covars_ = (
-        np.array([[0.0, 1], [2, -1]]),
-        np.array([[[1, 0.5], [0.5, 1]], [[2, 0], [0, 0.3]]]),
-    )
+    peer.means_, peer.covars_ = (np.array([[0.0, 1], [2, -1]]), np.array([[[1, 0.5], [0.5, 1]], [[2, 0], [0, 0.3]]]))
     y = np.random.default_rng(0).normal(size=(2000, 2))
     dist = cr.HiddenMarkov.dist(P2, pm.MvNormal.dist(peer.means_, peer.covars_), "stationary")
     assert pm.logp(dist, y).eval() == pytest.approx(peer.score(y), rel=1e-10)
@@ -90,10 +87,7 @@ def test_gradient_against_finite_differences(mask):
     weights = pt.exp(theta[:9].reshape((3, 3))) * mask
     emission = pm.StudentT.dist(nu=4, mu=4 * theta[9:12], sigma=1)
     logp = pm.logp(
-        cr.HiddenMarkov.dist(
-            weights / weights.sum(1, keepdims=True), emission, pt.special.softmax(theta[12:]) * 1
-        ),
-        y,
+        cr.HiddenMarkov.dist(weights / weights.sum(1, keepdims=True), emission, pt.special.softmax(theta[12:]) * 1), y
     )
     total = (logp * [1, 2]).sum()
     function = pytensor.function([theta], [total, pytensor.grad(total, theta)])
@@ -110,9 +104,7 @@ def test_forecast_starts_from_the_filtered_state():
     assert list(cr.confidence_region(simulator).lower) == ["y"]
 
 
-@pytest.mark.parametrize(
-    "law", [pm.Poisson.dist, lambda rate: pm.Censored.dist(pm.Poisson.dist(rate), None, 10**6)]
-)
+@pytest.mark.parametrize("law", [pm.Poisson.dist, lambda rate: pm.Censored.dist(pm.Poisson.dist(rate), None, 10**6)])
 def test_forecast_with_covariates_gaps_and_several_sequences(law):
     with pm.Model() as model:
         x = pm.Data("x", np.zeros(3))
@@ -130,9 +122,7 @@ def test_forecast_with_covariates_gaps_and_several_sequences(law):
 
 
 def test_pymc_can_draw_it():
-    dist = cr.HiddenMarkov.dist(
-        paper_hmm.P, pm.Normal.dist(paper_hmm.MEANS, 0.5), np.eye(5)[4], shape=(5000, 10)
-    )
+    dist = cr.HiddenMarkov.dist(paper_hmm.P, pm.Normal.dist(paper_hmm.MEANS, 0.5), np.eye(5)[4], shape=(5000, 10))
     ours = cr.hmm.from_state(None, paper_hmm.exact_model(), state=4, steps=9)
     assert_same_law(cr.simulate(ours, 5000, random_seed=0)["y"].values, pm.draw(dist, random_seed=0))
 
@@ -166,9 +156,7 @@ def test_chains_with_other_numberings():
 def test_the_papers_experiment():
     results, table = paper_hmm.run()
     assert table.loc["exact", "states per step"] == 1
-    assert (table["δ by Clopper-Pearson"] < table["δ by Lemma 1"]).all() and (
-        table["δ by Lemma 1"] < 0.44
-    ).all()
+    assert (table["δ by Clopper-Pearson"] < table["δ by Lemma 1"]).all() and (table["δ by Lemma 1"] < 0.44).all()
     cr.plot_region(results["learned"], compare={"exact": results["exact"]})
 
 
@@ -177,9 +165,7 @@ def test_poisson_fit_keeps_labels_and_gaps():
         np.random.default_rng(0).poisson(np.repeat([3, 20, 3, 20], 25)),
         pd.period_range("1960Q1", periods=100, freq="Q"),
     )
-    idata, model = cr.hmm.fit(
-        counts.where(np.arange(100) != 7), 2, "poisson", random_seed=0, progressbar=False
-    )
+    idata, model = cr.hmm.fit(counts.where(np.arange(100) != 7), 2, "poisson", random_seed=0, progressbar=False)
     np.testing.assert_allclose(idata.posterior["rate"].mean(["chain", "draw"]), [3, 20], rtol=0.25)
     assert str(cr.posterior_to_confidence(idata, model, steps=2).lower.indexes["time"][0]) == "1985Q1"
 

@@ -31,18 +31,14 @@ def ar2():
 
     def reference(p, rng):
         c, a, b = p["rho"].T
-        return roll(
-            lambda x, k: (c + a * x[0] + b * x[1] + p["s"] * rng.normal(size=N), x[0]), (PAST[-1], PAST[-2])
-        )
+        return roll(lambda x, k: (c + a * x[0] + b * x[1] + p["s"] * rng.normal(size=N), x[0]), (PAST[-1], PAST[-2]))
 
     return {"rho": ([1, 0.6, -0.3], 0.1), "s": (0.5, 0.05)}, {}, reference
 
 
 def ar_panel():
     pm.AR("y", pm.Normal("rho", shape=(3, 1)), np.array([1, 2, 3]), init_dist=START(), observed=PANEL)
-    reference = lambda p, rng: roll(
-        lambda x, k: p["rho"][..., 0] * x + rng.normal(0, [1, 2, 3], (N, 3)), PANEL[:, -1]
-    )
+    reference = lambda p, rng: roll(lambda x, k: p["rho"][..., 0] * x + rng.normal(0, [1, 2, 3], (N, 3)), PANEL[:, -1])
     return {"rho": ([[0.9], [0.1], [-0.7]], 0.1)}, {}, reference
 
 
@@ -71,11 +67,7 @@ def local_level_with_gaps():
 def multivariate_walk():
     covariance = np.array([[1, 0.8, 0], [0.8, 1, 0], [0, 0, 4]])
     pm.MvGaussianRandomWalk(
-        "y",
-        pm.Normal("mu", shape=3),
-        cov=covariance,
-        init_dist=pm.MvNormal.dist(0, np.eye(3)),
-        observed=PANEL.T,
+        "y", pm.Normal("mu", shape=3), cov=covariance, init_dist=pm.MvNormal.dist(0, np.eye(3)), observed=PANEL.T
     )
     step = lambda p, rng: lambda x, k: x + p["mu"] + rng.multivariate_normal(np.zeros(3), covariance, N)
     return {"mu": ([1, 0, -1], 0.3)}, {}, lambda p, rng: roll(step(p, rng), PANEL[:, -1]).swapaxes(1, 2)
@@ -83,12 +75,8 @@ def multivariate_walk():
 
 def student_walk():
     start = pm.MvNormal.dist(0, np.eye(3))
-    pm.MvStudentTRandomWalk(
-        "y", nu=5, mu=pm.Normal("mu", shape=3), scale=np.eye(3), init_dist=start, observed=PANEL.T
-    )
-    step = lambda p, rng: (
-        lambda x, k: x + p["mu"] + rng.normal(size=(N, 3)) / np.sqrt(rng.chisquare(5, (N, 1)) / 5)
-    )
+    pm.MvStudentTRandomWalk("y", nu=5, mu=pm.Normal("mu", shape=3), scale=np.eye(3), init_dist=start, observed=PANEL.T)
+    step = lambda p, rng: lambda x, k: x + p["mu"] + rng.normal(size=(N, 3)) / np.sqrt(rng.chisquare(5, (N, 1)) / 5)
     return {"mu": ([1, 0, -1], 0.3)}, {}, lambda p, rng: roll(step(p, rng), PANEL[:, -1]).swapaxes(1, 2)
 
 
@@ -141,9 +129,7 @@ def trend_season_regression():
 
     def reference(p, rng):
         level = roll(lambda x, k: x + 0.2 * rng.normal(size=N), p["level"][:, -1])
-        return rng.normal(
-            0.5 * future + level + p["season"][:, future % 4] + p["b"] @ (X[T:] - X[:T].mean(0)).T, 0.3
-        )
+        return rng.normal(0.5 * future + level + p["season"][:, future % 4] + p["b"] @ (X[T:] - X[:T].mean(0)).T, 0.3)
 
     draws = {"level": (PAST, 0.1), "season": ([3, 0, -3, 1], 0.2), "b": ([2, -1], 0.2)}
     return draws, {"data": {"x": X[T:], "quarter": future % 4}}, reference
@@ -171,9 +157,7 @@ def zero_inflated_walk():
 def censored_walk():
     level = pm.GaussianRandomWalk("level", 0, 1, init_dist=START(), shape=T)
     pm.Censored("y", pm.Normal.dist(level, 0.5), lower=0, upper=None, observed=np.abs(PAST))
-    reference = lambda p, rng: rng.normal(
-        roll(lambda x, k: x + rng.normal(size=N), p["level"][:, -1]), 0.5
-    ).clip(0)
+    reference = lambda p, rng: rng.normal(roll(lambda x, k: x + rng.normal(size=N), p["level"][:, -1]), 0.5).clip(0)
     return {"level": (np.linspace(3, 0, T), 0.2)}, {}, reference
 
 
@@ -200,19 +184,13 @@ def tanh_scan(a, size):
 
 def observed_scan():
     pm.CustomDist("y", pm.Normal("a"), dist=tanh_scan, observed=PAST)
-    return (
-        {"a": (1.5, 0.2)},
-        {},
-        lambda p, rng: roll(lambda x, k: rng.normal(p["a"] * np.tanh(x), 0.5), PAST[-1]),
-    )
+    return ({"a": (1.5, 0.2)}, {}, lambda p, rng: roll(lambda x, k: rng.normal(p["a"] * np.tanh(x), 0.5), PAST[-1]))
 
 
 def scenario():
     price = pm.Data("price", 1.0)
     pm.Normal("y", (price * pm.Normal("z", 1, 0.1, shape=T)).cumsum(), 0.1, observed=PAST)
-    reference = lambda p, rng: rng.normal(
-        roll(lambda x, k: x + 5 * rng.normal(1, 0.1, N), p["z"].sum(1)), 0.1
-    )
+    reference = lambda p, rng: rng.normal(roll(lambda x, k: x + 5 * rng.normal(1, 0.1, N), p["z"].sum(1)), 0.1)
     return {"z": (np.ones(T), 0.1)}, {"data": {"price": 5.0}}, reference
 
 
@@ -220,23 +198,8 @@ def scenario():
 @pytest.mark.parametrize(
     "kind",
     [
-        *(
-            ar2,
-            ar_panel,
-            ar_with_gaps,
-            local_level,
-            local_level_with_gaps,
-            multivariate_walk,
-            student_walk,
-            garch,
-        ),
-        *(
-            euler_maruyama,
-            cumsum_walk_with_counts,
-            stochastic_volatility,
-            trend_season_regression,
-            lagged_state,
-        ),
+        *(ar2, ar_panel, ar_with_gaps, local_level, local_level_with_gaps, multivariate_walk, student_walk, garch),
+        *(euler_maruyama, cumsum_walk_with_counts, stochastic_volatility, trend_season_regression, lagged_state),
         *(zero_inflated_walk, censored_walk, deterministic_scan, observed_scan, scenario),
     ],
 )
@@ -307,12 +270,8 @@ WHOLE_MODELS = {
     ),
     "while loop": lambda a: pm.CustomDist("y", a, dist=while_scan, signature="()->(n)"),
     "labelled dims": labelled,
-    "integer rates": lambda a: pm.Deterministic(
-        "y", a + pt.stack([pm.Exponential.dist(2), pm.Gamma.dist(3, 2)])
-    ),
-    "branches": lambda a: pm.Deterministic(
-        "y", ifelse(a > 1, a * GRID, GRID) + pt.median(pm.Normal.dist(shape=3))
-    ),
+    "integer rates": lambda a: pm.Deterministic("y", a + pt.stack([pm.Exponential.dist(2), pm.Gamma.dist(3, 2)])),
+    "branches": lambda a: pm.Deterministic("y", ifelse(a > 1, a * GRID, GRID) + pt.median(pm.Normal.dist(shape=3))),
     "correlations": lambda a: pm.Deterministic(
         "y", a * pm.LKJCholeskyCov.dist(2, 2, pm.HalfNormal.dist(), compute_corr=False)
     ),
@@ -326,12 +285,7 @@ def test_any_variable_follows_pymc(kind):
         WHOLE_MODELS[kind](pm.Normal("a"))
     draws = posterior(draws=1000, a=(1.0, 0.3))
     theirs = pm.sample_posterior_predictive(
-        draws,
-        model,
-        var_names=["y"],
-        random_seed=1,
-        progressbar=False,
-        compile_kwargs={"mode": "FAST_COMPILE"},
+        draws, model, var_names=["y"], random_seed=1, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
     ).posterior_predictive["y"]
     ours = cr.simulate(cr.from_pymc(draws, model, "y"), 4000, random_seed=2)["y"]
     assert_same_law(ours.values, theirs.values.reshape(4000, -1))

@@ -28,10 +28,7 @@ def dense_posterior(order, grid, times):
         [np.zeros((n, n * len(knots)))],
     )
     for k, h in enumerate(np.diff(knots)):
-        move, powers = (
-            np.kron(linalg.expm(h * np.eye(order + 1, k=1)), np.eye(2)),
-            2 * order + 1 - np.add.outer(q, q),
-        )
+        move, powers = (np.kron(linalg.expm(h * np.eye(order + 1, k=1)), np.eye(2)), 2 * order + 1 - np.add.outer(q, q))
         means.append(move @ means[-1])
         roots.append(move @ roots[-1])
         roots[-1][:, k * n : (k + 1) * n] = np.kron(
@@ -54,17 +51,12 @@ def dense_posterior(order, grid, times):
 def test_smoother_and_samples_against_the_dense_posterior(order):
     grid, times = np.arange(7) * 0.5, np.array([0.5, 0.7, 0.9, 2.0, 3.0])
     mean, covariance = dense_posterior(order, grid, times)
-    options, sd = (
-        {"y0": [1.0, 0], "times": times, "t0": 0, "order": order, "dt": 0.5},
-        np.sqrt(np.diag(covariance)),
-    )
+    options, sd = ({"y0": [1.0, 0], "times": times, "t0": 0, "order": order, "dt": 0.5}, np.sqrt(np.diag(covariance)))
     out = cr.ode.propagate(linear, **options)
     np.testing.assert_allclose(out["mean"], mean, atol=1e-8)
     np.testing.assert_allclose(out["sd"][[0, 3, 4]], sd.reshape(-1, 2)[[0, 3, 4]], rtol=1e-6)
     np.testing.assert_allclose(out["sd"], sd.reshape(-1, 2), rtol=2e-3)
-    y = cr.simulate(cr.from_ode(None, linear, **options), 40_000, random_seed=0)["y"].values.reshape(
-        40_000, -1
-    )
+    y = cr.simulate(cr.from_ode(None, linear, **options), 40_000, random_seed=0)["y"].values.reshape(40_000, -1)
     np.testing.assert_allclose((y.mean(axis=0) - mean.ravel()) / sd, 0, atol=6 / 200)
     np.testing.assert_allclose((np.cov(y.T) - covariance) / np.outer(sd, sd), 0, atol=6 * 1.42 / 200)
 
@@ -75,9 +67,7 @@ def test_order_of_convergence(order, method):
     exact = 1 / (1 + 9 * np.exp(-3))
     errors = [
         abs(
-            cr.ode.propagate(logistic, y0=0.1, times=[0, 1], order=order, dt=dt, method=method)["mean"][
-                1
-            ].item()
+            cr.ode.propagate(logistic, y0=0.1, times=[0, 1], order=order, dt=dt, method=method)["mean"][1].item()
             - exact
         )
         for dt in (1 / 80, 1 / 160)
@@ -134,9 +124,7 @@ def test_stiff_samples_are_stable(dt):
 )
 def test_adaptive_steps_on_hard_problems(f, y0, end):
     times = np.linspace(0, end, 6)
-    exact = integrate.solve_ivp(
-        lambda t, y: f(y, t, None), (0, end), y0, "LSODA", times, rtol=1e-11, atol=1e-13
-    ).y.T
+    exact = integrate.solve_ivp(lambda t, y: f(y, t, None), (0, end), y0, "LSODA", times, rtol=1e-11, atol=1e-13).y.T
     np.testing.assert_allclose(cr.ode.propagate(f, y0=y0, times=times)["mean"], exact, rtol=1e-3)
 
 
@@ -190,9 +178,9 @@ def test_exact_solutions_stay_inside_and_blow_ups_are_outside():
 
 
 def test_observation_noise():
-    y = cr.simulate(
-        cr.from_ode(posterior(s=0.3), decay, y0=1.0, times=[0, 1], noise_sd="s"), 20_000, random_seed=0
-    )["y"]
+    y = cr.simulate(cr.from_ode(posterior(s=0.3), decay, y0=1.0, times=[0, 1], noise_sd="s"), 20_000, random_seed=0)[
+        "y"
+    ]
     np.testing.assert_allclose(y.std("sample"), 0.3, rtol=0.03)
 
 
@@ -200,9 +188,7 @@ def with_a_linear_solve(y, t, p):
     return pt.linalg.solve(pt.eye(2) * (1 + y[0] ** 2), p["A"] @ y) + pt.sin(t) * p["b"]
 
 
-@pytest.mark.parametrize(
-    "f", [lambda y, t, p: p["A"] @ y / (1 + y[0] ** 2) + pt.sin(t) * p["b"], with_a_linear_solve]
-)
+@pytest.mark.parametrize("f", [lambda y, t, p: p["A"] @ y / (1 + y[0] ** 2) + pt.sin(t) * p["b"], with_a_linear_solve])
 def test_solve_and_its_gradient(f):
     theta, times = pt.vector(shape=(7,)), np.array([0.5, 0.5, 3, 6])
     y = cr.ode.solve(
@@ -219,30 +205,39 @@ def test_solve_and_its_gradient(f):
     def exact(v):
         rate = lambda t, y: v[2:6].reshape(2, 2) @ y / (1 + y[0] ** 2) + np.sin(t) * v[6]
         return (
-            integrate.solve_ivp(rate, (0, 6), v[:2], "DOP853", dense_output=True, rtol=1e-12, atol=1e-13)
-            .sol(times)
-            .T
+            integrate.solve_ivp(rate, (0, 6), v[:2], "DOP853", dense_output=True, rtol=1e-12, atol=1e-13).sol(times).T
         )
 
     point = np.array([1, 0, *SYSTEM.ravel(), 0.4])
     values, gradient = function(point)
     np.testing.assert_allclose(values, exact(point), atol=1e-7)
     np.testing.assert_allclose(
-        gradient,
-        [(exact(point + h) ** 2 - exact(point - h) ** 2).sum() / 2e-5 for h in 1e-5 * np.eye(7)],
-        rtol=1e-4,
+        gradient, [(exact(point + h) ** 2 - exact(point - h) ** 2).sum() / 2e-5 for h in 1e-5 * np.eye(7)], rtol=1e-4
     )
     filtered = cr.ode.propagate(f, y0=[1, 0], times=times[1:], t0=0, params={"A": SYSTEM, "b": 0.4}, order=2)
     np.testing.assert_allclose(filtered["mean"], values[1:], atol=1e-4)
 
 
+def test_derivatives_of_nested_products():
+    # y′ = (a − t y) y has y″ = (a − 2 t y) y′ − y², and so on; an inexact start would spoil one long step.
+    f = lambda y, t, p: (p["a"] - t * y) * y
+    exact = lambda a: integrate.solve_ivp(lambda t, y: f(y, t, {"a": a}), (1, 1.1), [2.0], rtol=1e-12, atol=1e-12).y[
+        0, -1
+    ]
+    out = cr.ode.propagate(f, y0=2.0, times=[1, 1.1], params={"a": 3.0}, order=5, dt=0.1)
+    assert out["mean"][1].item() == pytest.approx(exact(3.0), abs=2e-5)
+    theta = pt.vector(shape=(2,))
+    y = cr.ode.solve(
+        lambda y, t, p: (p["a"] - p["b"] * t * y) * y, y0=2.0, times=[1, 1.1], params={"a": theta[0], "b": theta[1]}
+    )
+    by_a, by_b = pytensor.grad(y[1, 0], theta).eval({theta: [3, 1]})
+    assert by_a == pytest.approx((exact(3.001) - exact(2.999)) / 0.002, rel=1e-4) and by_b < -0.1
+
+
 def test_new_times_keep_the_start_and_failures_are_rejected():
     with pm.Model() as model:
         y = cr.ode.solve(
-            lambda y, t, p: p["k"] * y**2,
-            y0=1.0,
-            times=pm.Data("t", [1.0, 2]),
-            params={"k": pm.Normal("k", -1, 0.3)},
+            lambda y, t, p: p["k"] * y**2, y0=1.0, times=pm.Data("t", [1.0, 2]), params={"k": pm.Normal("k", -1, 0.3)}
         )
         pm.Normal("seen", pm.Deterministic("y", y), 0.1, observed=[[1], [0.5]])
     later = cr.simulate(cr.from_pymc(posterior(k=-1.0), model, "y", data={"t": [4, 10]}), 1)["y"]
@@ -250,9 +245,7 @@ def test_new_times_keep_the_start_and_failures_are_rejected():
     with pytest.raises(ValueError, match="before t0"):
         cr.from_pymc(posterior(k=-1.0), model, "y", data={"t": [0, 1]})
     assert not np.isfinite(model.compile_logp()({"k": 5.0}))
-    idata = pm.sample(
-        200, tune=200, model=model, chains=2, nuts_sampler="pymc", random_seed=0, progressbar=False
-    )
+    idata = pm.sample(200, tune=200, model=model, chains=2, nuts_sampler="pymc", random_seed=0, progressbar=False)
     assert float(idata.posterior["k"].mean()) == pytest.approx(-1, abs=0.2)
 
 

@@ -69,9 +69,7 @@ def test_contract(shape, process, tmp_path):
 def test_rescaling_a_variable_only_rescales_its_region(shape):
     def region(unit):
         process = lambda *arguments: awkward(*arguments)["x"] * [1, unit]
-        return cr.confidence_region(
-            cr.from_function(None, process), shape=shape, n_samples=5000, random_seed=0
-        )
+        return cr.confidence_region(cr.from_function(None, process), shape=shape, n_samples=5000, random_seed=0)
 
     np.testing.assert_allclose(region(1000).upper["y"] / [1, 1000], region(1).upper["y"], rtol=1e-5)
 
@@ -86,13 +84,8 @@ def test_edges_and_contains_agree_to_the_last_bit():
 def test_known_steps_have_no_width_but_may_still_differ():
     result = cr.confidence_region(simulator_of(awkward), random_seed=0)
     assert (result.lower["x"][0] == 0.1).all() and (result.upper["x"][0] == 0.1).all()
-    assert result.lower["n"].values[:4].tolist() == [0] * 4 and result.upper["n"].values[:2].tolist() == [
-        0,
-        0,
-    ]
-    rare = cr.from_function(
-        None, lambda p, rng, size: rng.random((size, 2)) * (rng.random((size, 2)) < [3e-5, 1])
-    )
+    assert result.lower["n"].values[:4].tolist() == [0] * 4 and result.upper["n"].values[:2].tolist() == [0, 0]
+    rare = cr.from_function(None, lambda p, rng, size: rng.random((size, 2)) * (rng.random((size, 2)) < [3e-5, 1]))
     assert np.isfinite(cr.confidence_region(rare, prob=1 - 1e-5, random_seed=0).size)
 
 
@@ -160,10 +153,7 @@ ALL_PATHS = np.array(list(itertools.product(range(3), repeat=4)))
     [
         (cr.always(lambda paths: paths["y"] > 0), lambda path: path.min() > 0),
         (cr.Constraint(lambda paths: paths["y"].values.sum(1) < 5), lambda path: path.sum() < 5),
-        (
-            cr.Constraint(lambda paths: abs(paths["y"].diff("time")) < 2),
-            lambda path: abs(np.diff(path)).max() < 2,
-        ),
+        (cr.Constraint(lambda paths: abs(paths["y"].diff("time")) < 2), lambda path: abs(np.diff(path)).max() < 2),
         (cr.eventually(cr.Band(lower=2)), lambda path: 2 in path),
         (cr.eventually(lambda paths: paths.sel(time=[2, 3]) == 2), lambda path: 2 in path[2:]),
         (
@@ -210,9 +200,7 @@ def test_overlapping_windows_are_not_independent():
     window = lambda start: cr.certify(
         walk(10, coords={"time": range(start, start + 10)}), cr.Band(-9, 9), n_samples=200
     )
-    rolling, disjoint = (
-        cr.check([window(start) for start in range(100, 131, gap)], series) for gap in (1, 10)
-    )
+    rolling, disjoint = (cr.check([window(start) for start in range(100, 131, gap)], series) for gap in (1, 10))
     assert (rolling.n_effective, disjoint.n_effective) == (3.1, 4)
     assert rolling.interval[0] < disjoint.interval[0] == pytest.approx(0.025 ** (1 / 4))
 
@@ -231,9 +219,7 @@ def test_questions_that_would_be_answered_wrongly_are_refused():
 
 def test_old_paths_are_recognised_but_common_values_are_not_dropped():
     rng = np.random.default_rng(0)
-    old, new = (
-        np.where(rng.random((2000, 1)) < share, np.nan, rng.poisson(9, (2000, 9))) for share in (0.01, 0.3)
-    )
+    old, new = (np.where(rng.random((2000, 1)) < share, np.nan, rng.poisson(9, (2000, 9))) for share in (0.01, 0.3))
     result = cr.confidence_region(cr.from_paths(old, independent=True), random_seed=0)
     certificate = cr.certify(cr.from_paths(new, independent=True), result).certificate
     assert certificate.n_samples == 2000 and certificate.delta > 0.3

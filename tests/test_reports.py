@@ -45,19 +45,14 @@ def test_drawn_ellipse_is_the_boundary():
 def test_panels_follow_coords():
     panel = cr.from_function(None, lambda p, rng, size: rng.normal(size=(size, 3, 50)), dims=["time", "firm"])
     result = cr.confidence_region(panel, by="firm", n_samples=1000)
-    assert [ax.get_ylabel() for ax in axes(cr.plot_region(result, coords={"firm": [4, 2]}))] == [
-        "y[4]",
-        "y[2]",
-    ]
+    assert [ax.get_ylabel() for ax in axes(cr.plot_region(result, coords={"firm": [4, 2]}))] == ["y[4]", "y[2]"]
     with pytest.raises(cr.LimitError, match="coords"):
         cr.plot_region(result)
 
 
 def test_names_stay_text():
     name = "<b>cost $_$ \\frac{"
-    result = cr.confidence_region(
-        cr.from_function(None, lambda p, rng, size: {name: rng.normal(size=(size, 3))})
-    )
+    result = cr.confidence_region(cr.from_function(None, lambda p, rng, size: {name: rng.normal(size=(size, 3))}))
     for page in (result._repr_html_(), cr.summary(result)._repr_html_()):
         assert "<b>cost" not in page and "&lt;b&gt;cost" in page
     cr.plot_region(result).viz["figure"].item().canvas.draw()
@@ -72,9 +67,7 @@ def test_result_sits_beside_the_posterior(tmp_path):
     trace.to_netcdf(tmp_path / "trace.nc", engine="h5netcdf")
     loaded = cr.load(tmp_path / "trace.nc")
     assert loaded.certificate.seed == 2**70 and "pymc" in loaded.certificate.versions
-    np.testing.assert_array_equal(
-        trace["confidence_region/edges"]["y"].sel(ci_bound="upper"), loaded.upper["y"]
-    )
+    np.testing.assert_array_equal(trace["confidence_region/edges"]["y"].sel(ci_bound="upper"), loaded.upper["y"])
     with pytest.raises(ValueError, match="would erase"):
         result.to_netcdf(tmp_path / "trace.nc")
 
@@ -129,22 +122,14 @@ def test_command_needs_no_pymc(trace, tmp_path):
         str(tmp_path / "r.png"),
     ]
     program = f"import sys; from pymc_confreg import cli; cli.main({arguments}); assert not {{'pymc', 'pytensor'}} & set(sys.modules)"
-    report = json.loads(
-        subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
-    )
+    report = json.loads(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
     assert report["certified"] and report["summary"]["joint"]["delta"] == cr.load(tmp_path / "r.nc").delta
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
     ("options", "status"),
-    [
-        ("--lower -4 --upper 4", 0),
-        ("--upper 1", 1),
-        ("--upper 9 --prob 0.99999", 1),
-        ("--upper 1 --var z", 2),
-        ("", 2),
-    ],
+    [("--lower -4 --upper 4", 0), ("--upper 1", 1), ("--upper 9 --prob 0.99999", 1), ("--upper 1 --var z", 2), ("", 2)],
 )
 def test_exit_status(trace, options, status):
     assert cli.main(["certify", trace, *options.split()]) == status

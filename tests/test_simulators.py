@@ -37,9 +37,7 @@ FAMILIES = {
         )
     ),
     "dynamics": lambda: cr.from_dynamics(DRAWS, lambda x, p: pm.Poisson.dist(1 + p["a"] * x), x0=1, steps=80),
-    "function": lambda: cr.from_function(
-        DRAWS, lambda p, rng, size: rng.normal(p["a"][:, None], 1, (size, 200))
-    ),
+    "function": lambda: cr.from_function(DRAWS, lambda p, rng, size: rng.normal(p["a"][:, None], 1, (size, 200))),
     "paths": lambda: cr.from_paths(posterior(y=(np.zeros(900), 1))),
     "gp": lambda: cr.from_gp(
         cr.gp.GaussianProcess(X, np.sin(X), lengthscale=1, amplitude=1, noise_sd=0.1), x0=1.0, steps=5
@@ -70,9 +68,7 @@ def test_contract(family, client, processes):
     assert not paths.equals(cr.simulate(simulator, 50, random_seed=2))
     assert ("draw" in paths.coords) == (family != "gp")
     places = [{"cores": 1}, {"cores": 2}, {"executor": processes}, {"executor": client}]
-    first, *others = (
-        cr.confidence_region(simulator, n_samples=20_000, random_seed=1, **place) for place in places
-    )
+    first, *others = (cr.confidence_region(simulator, n_samples=20_000, random_seed=1, **place) for place in places)
     for other in others:
         assert other.intervals.identical(first.intervals) and cr.summary(other).equals(cr.summary(first))
 

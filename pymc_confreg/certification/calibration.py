@@ -25,27 +25,21 @@ class Scores:
     def of(cls, region: Region, layout: Layout, values: Array, numbers: Array, has_nan: bool) -> "Scores":
         """Score screened trajectories."""
         cells = region.scores(values)
-        cells = (
-            np.where(np.isnan(values), np.inf, cells) if has_nan else np.ascontiguousarray(cells, dtype=float)
-        )
+        cells = np.where(np.isnan(values), np.inf, cells) if has_nan else np.ascontiguousarray(cells, dtype=float)
         parts = largest_by(cells, layout.part, len(layout.names) * layout.n_groups)
         return cls(parts.reshape(-1, layout.n_groups, len(numbers)), np.tile(numbers, (layout.n_groups, 1)))
 
     @classmethod
     def join(cls, several: list["Scores"]) -> "Scores":
         """Put blocks together."""
-        return cls(
-            np.concatenate([s.parts for s in several], 2), np.concatenate([s.numbers for s in several], 1)
-        )
+        return cls(np.concatenate([s.parts for s in several], 2), np.concatenate([s.numbers for s in several], 1))
 
     def worst(self, count: int) -> "Scores":
         """Keep the ``count`` largest of each group: no other can become the threshold."""
         if count >= self.numbers.shape[1]:
             return self
         kept = np.argpartition(self.parts.max(axis=0), -count, axis=1)[:, -count:]
-        return Scores(
-            np.take_along_axis(self.parts, kept[None], 2), np.take_along_axis(self.numbers, kept, 1)
-        )
+        return Scores(np.take_along_axis(self.parts, kept[None], 2), np.take_along_axis(self.numbers, kept, 1))
 
 
 def calibrate(
@@ -64,9 +58,7 @@ def calibrate(
     if evidence.ess is not None:
         group, kept = np.nonzero(joint > falling[:, int(delta * n), None])
         n_draws = evidence.grid.size
-        misses = np.bincount(
-            group * n_draws + scores.numbers[group, kept] % n_draws, minlength=len(joint) * n_draws
-        )
+        misses = np.bincount(group * n_draws + scores.numbers[group, kept] % n_draws, minlength=len(joint) * n_draws)
         by_misses, _ = evidence.sizes(misses.reshape(-1, n_draws) * n_draws / n, n)
         worth = evidence.calibration_size(by_misses, delta, confidence)
     evidence.require(worth.min(), n, delta, confidence, total_draws)
@@ -80,8 +72,4 @@ def calibrate(
         )
     missed = np.concatenate([scores.parts, joint[None]]) > threshold[:, None]
     # A variable's own δ is the joint one: the threshold was chosen on these scores, so they can prove no more.
-    return threshold, {
-        "delta": delta,
-        "misses": missed.sum(axis=2).ravel(),
-        "n_effective": np.tile(worth, len(missed)),
-    }
+    return threshold, {"delta": delta, "misses": missed.sum(axis=2).ravel(), "n_effective": np.tile(worth, len(missed))}

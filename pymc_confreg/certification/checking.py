@@ -56,9 +56,7 @@ class Check:
         )
 
 
-def check(
-    results: CertifiedRegion | Sequence[CertifiedRegion], paths: Any, *, confidence: float = 0.95
-) -> Check:
+def check(results: CertifiedRegion | Sequence[CertifiedRegion], paths: Any, *, confidence: float = 0.95) -> Check:
     """Compare certified regions with real trajectories that their fits never saw.
 
     Parameters
@@ -87,14 +85,10 @@ def check(
     if not several or not all(isinstance(result, CertifiedRegion) for result in several):
         raise ConfregError("check takes a result, or a list of results from rolling origins.")
     if len(several) > 1 and isinstance(paths, list | tuple | np.ndarray):
-        raise ConfregError(
-            "Rolling forecasts are matched to the series by label. Pass it as a Series or DataArray."
-        )
+        raise ConfregError("Rolling forecasts are matched to the series by label. Pass it as a Series or DataArray.")
     for result in several:
         if np.isnan(result.region.read_real(paths)[0]).any():
-            raise ConfregError(
-                "The real trajectories have gaps, which would count as misses. Leave out those windows."
-            )
+            raise ConfregError("The real trajectories have gaps, which would count as misses. Leave out those windows.")
     verdicts = [result.contains(paths) for result in several]
     inside = verdicts[0] if isinstance(results, CertifiedRegion) else xr.concat(verdicts, "origin")
     # Groups of one panel share their parameters and their shocks, so they overlap too.

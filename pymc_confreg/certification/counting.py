@@ -75,22 +75,15 @@ def certify(
     >>> cr.certify(noise, cr.Band(-5, 5), prob=0.999, random_seed=1).verdict
     'proved'
     """
-    confidence, method = (
-        check_probability("confidence", confidence),
-        check_choice("method", method, bounds.METHODS),
-    )
+    confidence, method = (check_probability("confidence", confidence), check_choice("method", method, bounds.METHODS))
     prob = None if prob is None else check_probability("prob", prob)
     delta = miss_probability(prob or 0.95)
     fitted = fit_question(simulator, region, var_names, by, support)
     layout = fitted.layout
-    study = Study(
-        simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar)
-    )
+    study = Study(simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar))
 
     evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
-    is_sequential = (
-        prob is not None and evidence.ess is None and not evidence.stored and method == "clopper-pearson"
-    )
+    is_sequential = prob is not None and evidence.ess is None and not evidence.stored and method == "clopper-pearson"
     if max_seconds is not None and not (is_sequential and max_seconds > 0):
         raise ConfregError(
             "max_seconds must be positive, and needs a sequential run: prob= and independent trajectories."
@@ -103,14 +96,10 @@ def certify(
     if prob is not None and evidence.ess is not None and simulator.draws:
         evidence.require(evidence.ess, batch.n, delta, confidence, simulator.draws.grid.size)
 
-    (preview,) = study.previews(
-        study.design(evidence.grid.ravel(), 0.05, most=min(4000, batch.n)), [prob or 0.95]
-    )
+    (preview,) = study.previews(study.design(evidence.grid.ravel(), 0.05, most=min(4000, batch.n)), [prob or 0.95])
     missed = lambda values, has_nan: by_part_and_jointly(fitted.outside(values, has_nan), layout)
     if is_sequential:
-        tally, misses, stopped = _count_until_decided(
-            study, batch, missed, delta, confidence, max_seconds or math.inf
-        )
+        tally, misses, stopped = _count_until_decided(study, batch, missed, delta, confidence, max_seconds or math.inf)
         # Half of the risk for each side, so that a verdict of either kind is wrong at most 1 − confidence.
         method, worth = "anytime", np.array(float(tally.n))
         bound = lambda inside: bounds.anytime_delta(inside, worth, (1 + confidence) / 2)
@@ -168,9 +157,7 @@ def count(
                 total = total + misses
         return tally, total, np.full(len(total), float(tally.n))
     n_draws = evidence.grid.size
-    with study.blocks(
-        batch, lambda values, numbers, has_nan: (missed(values, has_nan), numbers[0])
-    ) as marked:
+    with study.blocks(batch, lambda values, numbers, has_nan: (missed(values, has_nan), numbers[0])) as marked:
         for counts, (marks, first) in marked:
             tally.add(counts)
             total = total if total.ndim else np.zeros((len(marks), n_draws), dtype=int)
@@ -180,12 +167,7 @@ def count(
 
 
 def _count_until_decided(
-    study: Study,
-    batch: Batch,
-    missed: Callable[[Array, bool], Array],
-    delta: float,
-    confidence: float,
-    seconds: float,
+    study: Study, batch: Batch, missed: Callable[[Array, bool], Array], delta: float, confidence: float, seconds: float
 ) -> tuple[Tally, Array, str]:
     """Take blocks in order until every group is decided. Any prefix of them gives a valid certificate."""
     needed, deadline = math.log(2 / (1 - confidence)), time.monotonic() + seconds
@@ -197,9 +179,7 @@ def _count_until_decided(
                 # One assignment, so that an interrupt cannot part the misses from their trajectories.
                 tally, total = counts, total + misses
                 joint, n = total[-n_groups:], tally.n
-                proof = np.maximum(
-                    bounds.log_evidence(joint, n, delta), bounds.log_evidence(n - joint, n, 1 - delta)
-                )
+                proof = np.maximum(bounds.log_evidence(joint, n, delta), bounds.log_evidence(n - joint, n, 1 - delta))
                 if (proof > needed + 1e-6).all():
                     return tally, total, "decided"
                 if time.monotonic() > deadline:

@@ -46,9 +46,7 @@ class Evidence:
         evidence, pool = self, self.grid.ravel()
         if self.ess is not None:
             if n < pool.size:
-                kept = np.linspace(
-                    0, self.grid.shape[1] - 1, max(diagnostics.FEWEST_DRAWS, n // len(self.grid))
-                )
+                kept = np.linspace(0, self.grid.shape[1] - 1, max(diagnostics.FEWEST_DRAWS, n // len(self.grid)))
                 grid = self.grid[:, kept.astype(int)]
                 evidence, pool = replace(self, grid=grid, ess=min(self.ess, grid.size)), grid.ravel()
             n = pool.size * (1 if self.stored else max(1, n // pool.size))
@@ -68,9 +66,7 @@ class Evidence:
         pieces = np.array_split(fractions.reshape(-1, *self.grid.shape), math.ceil(len(fractions) / 64))
         ess = np.minimum(np.concatenate([diagnostics.mean_ess(piece) for piece in pieces]), self.grid.size)
         varies = np.ptp(fractions, axis=1) > 0
-        by_misses = np.where(
-            varies, np.minimum(n, mean * (1 - mean) * ess / np.where(varies, variance, 1)), self.ess
-        )
+        by_misses = np.where(varies, np.minimum(n, mean * (1 - mean) * ess / np.where(varies, variance, 1)), self.ess)
         return by_misses, np.minimum(by_misses, self.ess)
 
     def calibration_size(self, by_misses: Array | float, delta: float, confidence: float) -> Array:
@@ -99,9 +95,7 @@ class Evidence:
                 f"{asked}, and there are {n:,} to count. {remedy}, or ask for prob={best:g} or less."
             )
         draws = float(f"{1.2 * total_draws * needed / max(min(worth, self.ess), 1):.2g}")
-        slowest = (
-            f" (the slowest to mix is {self.slowest!r})" if self.slowest and self.ess < self.grid.size else ""
-        )
+        slowest = f" (the slowest to mix is {self.slowest!r})" if self.slowest and self.ess < self.grid.size else ""
         raise NotCertifiableError(
             f"{asked}, but the draws that can serve as evidence are worth {worth:,.0f}{slowest}. They can certify "
             f"prob={best:g}. Sample about {draws:,.0f} draws in all instead of {total_draws:,}, or reparameterise; {_OPT_IN}"
@@ -119,11 +113,7 @@ def split_draws(simulator: Simulator, layout: Layout, given: str, seed: int) -> 
         design, rest = np.split(stream(seed, Purpose.ORDER).permutation(grid.size), [grid.size // 4])
         return design, _weigh(simulator, layout, given, seed, rest[None])
     # Chains that disagree on their parameters must all be counted: if they miss unequally, the ESS collapses.
-    axis = int(
-        len(grid) < 4
-        or grid.shape[1] < diagnostics.FEWEST_DRAWS
-        or draws.worst_rhat[0] > diagnostics.MAX_RHAT
-    )
+    axis = int(len(grid) < 4 or grid.shape[1] < diagnostics.FEWEST_DRAWS or draws.worst_rhat[0] > diagnostics.MAX_RHAT)
     design, rest = np.split(grid, [grid.shape[axis] // 4], axis)
     return design.ravel(), _weigh(simulator, layout, given, seed, rest)
 
@@ -140,9 +130,7 @@ def all_draws(
     if spent and (draws.stored or given == "posterior"):
         grid = draws.unseen(spent)
         if grid.size < draws.grid.size and grid.shape[1] * bool(len(grid)) < diagnostics.FEWEST_DRAWS:
-            remedy = (
-                "Bring other paths." if draws.stored else f"Sample a new trace with another seed; {_OPT_IN}"
-            )
+            remedy = "Bring other paths." if draws.stored else f"Sample a new trace with another seed; {_OPT_IN}"
             raise NotCertifiableError(
                 "This region was shaped and calibrated on these very draws, so they are no fresh evidence for it. "
                 f"The result that it came from has its certificate. {remedy}"
@@ -201,7 +189,5 @@ def _trajectory_summaries(simulator: Simulator, layout: Layout, seed: int) -> Dr
         center, spread = np.median(typical, axis=1, keepdims=True), typical.std(axis=1, keepdims=True)
         for draw in range(draws.grid.size):
             z = (simulate(np.full(repeats, draw)) - center) / np.where(spread > 0, spread, 1)
-            rows.append(
-                [*z[cells].mean(axis=1), *z[cells].std(axis=1), np.abs(z).max(), np.abs(z).max(axis=0).mean()]
-            )
+            rows.append([*z[cells].mean(axis=1), *z[cells].std(axis=1), np.abs(z).max(), np.abs(z).max(axis=0).mean()])
     return replace(draws, values={"the trajectories": np.array(rows)})

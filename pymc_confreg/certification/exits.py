@@ -84,9 +84,7 @@ def exit_times(
     confidence = check_probability("confidence", confidence)
     fitted = fit_question(simulator, region, var_names, (), support, by_step=True)
     layout, times = fitted.layout, fitted.layout.times()
-    study = Study(
-        simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar)
-    )
+    study = Study(simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar))
     evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
     evidence, batch = evidence.batch(
         simulator, layout, study.seed, Purpose.CERTIFICATION, default_samples(n_samples, 0.05, layout)

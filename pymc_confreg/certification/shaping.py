@@ -87,34 +87,18 @@ def confidence_region(
     >>> round(cr.confidence_region(noise, prob=0.9, random_seed=1).size, 1)
     5.6
     """
-    probs = [
-        check_probability("prob", level)
-        for level in np.ravel(np.array(prob, dtype=object)).tolist() or [None]
-    ]
-    deltas, confidence = (
-        [miss_probability(level) for level in probs],
-        check_probability("confidence", confidence),
-    )
+    probs = [check_probability("prob", level) for level in np.ravel(np.array(prob, dtype=object)).tolist() or [None]]
+    deltas, confidence = ([miss_probability(level) for level in probs], check_probability("confidence", confidence))
     fit_shape, layout = read_shape(shape, side), chosen_layout(simulator, var_names, by)
     study = Study(
-        simulator,
-        layout,
-        Support.read(layout, support),
-        read_seed(random_seed),
-        Runner(cores, executor, progressbar),
+        simulator, layout, Support.read(layout, support), read_seed(random_seed), Runner(cores, executor, progressbar)
     )
 
     design_pool, evidence = split_draws(simulator, layout, given, study.seed)
-    n = (
-        evidence.grid.size
-        if evidence.stored and n_samples is None
-        else default_samples(n_samples, min(deltas), layout)
-    )
+    n = evidence.grid.size if evidence.stored and n_samples is None else default_samples(n_samples, min(deltas), layout)
     evidence, batch = evidence.batch(simulator, layout, study.seed, Purpose.CALIBRATION, n)
     total_draws = simulator.draws.grid.size if simulator.draws else 1
-    best_case = (
-        batch.n if evidence.ess is None else evidence.calibration_size(batch.n, min(deltas), confidence)
-    )
+    best_case = batch.n if evidence.ess is None else evidence.calibration_size(batch.n, min(deltas), confidence)
     evidence.require(float(best_case), batch.n, min(deltas), confidence, total_draws)
     if evidence.stored and len(design_pool) < _FEWEST_DESIGN_PATHS:
         raise NotCertifiableError(
@@ -145,9 +129,7 @@ def confidence_region(
     name = shape if isinstance(shape, str) else getattr(shape, "__name__", "custom")
     results, threshold = {}, np.array(-np.inf)
     for i in np.argsort(probs):
-        threshold, figures = calibrate(
-            scores, tally, evidence, deltas[i], confidence, total_draws, least=threshold
-        )
+        threshold, figures = calibrate(scores, tally, evidence, deltas[i], confidence, total_draws, least=threshold)
         region = FittedRegion(name, layout, family.at(threshold[layout.group]), study.support, spent)
         certificate = study.certificate(
             evidence, tally, i, figures, confidence=confidence, method="clopper-pearson", prob=probs[i]
@@ -188,9 +170,7 @@ def recalibrate(
     2
     """
     old, layout = result.region, result.region.layout
-    prob = check_probability(
-        "prob", (result.certificate.prob or result.preview.prob) if prob is None else prob
-    )
+    prob = check_probability("prob", (result.certificate.prob or result.preview.prob) if prob is None else prob)
     confidence = check_probability("confidence", result.confidence if confidence is None else confidence)
     values, counter, real = old.read_real(paths)
     values, nonfinite, clipped = old.support.screen(values)
@@ -199,9 +179,7 @@ def recalibrate(
     scores = Scores.of(old.geometry, layout, values, numbers, nonfinite > 0)
     threshold, figures = calibrate(scores, tally, evidence, miss_probability(prob), confidence, tally.n)
     spent = {name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()}
-    region = replace(
-        old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent}
-    )
+    region = replace(old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent})
     certificate = write_certificate(
         layout, evidence, tally, figures, confidence=confidence, method="clopper-pearson", prob=prob
     )

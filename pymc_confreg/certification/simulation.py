@@ -57,13 +57,9 @@ def simulate(
     pool = stream(seed, Purpose.ORDER).permutation(draws.grid.size if draws else 1)
     if draws and draws.stored:
         if n > len(pool):
-            raise ConfregError(
-                f"There are {len(pool):,} stored paths, and each is used once. Lower n_samples."
-            )
+            raise ConfregError(f"There are {len(pool):,} stored paths, and each is used once. Lower n_samples.")
         pool = np.sort(pool[:n])
-    values = Runner(cores, executor, progressbar).collect(
-        Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool)
-    )
+    values = Runner(cores, executor, progressbar).collect(Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool))
     paths = layout.dataset(values, "sample")
     for name in layout.names:
         paths[name].attrs = {key: v for key, v in layout.outputs[name].attrs.items() if key != "on_request"}

@@ -37,9 +37,7 @@ def chosen_layout(simulator: Simulator, var_names: Any, by: Any = None, everythi
             f"The first argument must be a simulator, not {type(simulator).__name__}. Make one with cr.from_pymc, "
             "cr.from_paths or another cr.from_ function, or call cr.posterior_to_confidence."
         )
-    default = [
-        str(name) for name, v in simulator.outputs.items() if everything or not v.attrs.get("on_request")
-    ]
+    default = [str(name) for name, v in simulator.outputs.items() if everything or not v.attrs.get("on_request")]
     return Layout(Layout(simulator.outputs).select(as_names(var_names) or default).outputs, as_names(by))
 
 
@@ -104,9 +102,7 @@ class Study:
         ]
 
     @contextmanager
-    def blocks[T](
-        self, batch: Batch, keep: Callable[[Array, Array, bool], T]
-    ) -> Iterator[Iterator[tuple[Tally, T]]]:
+    def blocks[T](self, batch: Batch, keep: Callable[[Array, Array, bool], T]) -> Iterator[Iterator[tuple[Tally, T]]]:
         """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values."""
         layout, support, bands = self.layout, self.support, self.pointwise
 
@@ -128,10 +124,7 @@ class Study:
     ) -> Certificate:
         """Write the certificate of a pass."""
         figures["pointwise_coverage"] = 1 - tally.pointwise_misses[level] / tally.n_pointwise
-        fields |= {
-            "assumptions": (*self.simulator.assumptions, *evidence.notes),
-            "fresh": tuple(self.simulator.fresh),
-        }
+        fields |= {"assumptions": (*self.simulator.assumptions, *evidence.notes), "fresh": tuple(self.simulator.fresh)}
         return write_certificate(self.layout, evidence, tally, figures, seed=self.seed, **fields)
 
 
@@ -155,8 +148,7 @@ def write_certificate(
     }
     joint = xr.Dataset({name: (layout.by, x[-1]) for name, x in rows.items()}, labels)
     variables = xr.Dataset(
-        {name: (("var_name", *layout.by), x[:-1]) for name, x in rows.items()},
-        labels | {"var_name": layout.names},
+        {name: (("var_name", *layout.by), x[:-1]) for name, x in rows.items()}, labels | {"var_name": layout.names}
     )
     counts = {"n_samples": tally.n, "n_nonfinite": tally.nonfinite, "n_clipped": tally.clipped}
     return Certificate(given=evidence.given, joint=joint, variables=variables, **counts, **fields)  # type: ignore[arg-type]

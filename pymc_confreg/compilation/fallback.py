@@ -38,9 +38,7 @@ class LaneByLane(ops.Operation):
         types = [source.type for source in self.node.inputs]
         with _LOCK:
             results = [
-                self._run(
-                    [_argument(array, lane, kind, rng) for array, kind in zip(inputs, types, strict=True)]
-                )
+                self._run([_argument(array, lane, kind, rng) for array, kind in zip(inputs, types, strict=True)])
                 for lane in range(lanes)
             ]
         return tuple(_collect([r[i] for r in results], ragged) for i, ragged in enumerate(self.ragged))
@@ -91,8 +89,4 @@ class Unbox(ops.Operation):
 
 
 def _collect(items: list[Any], ragged: bool) -> Array:
-    return (
-        boxed(items)
-        if ragged or not isinstance(items[0], np.ndarray | np.number | np.bool_)
-        else stack(items)
-    )
+    return boxed(items) if ragged or not isinstance(items[0], np.ndarray | np.number | np.bool_) else stack(items)

@@ -34,11 +34,7 @@ class Value:
     __array_priority__ = 100
 
     def __init__(
-        self,
-        probe: Any,
-        varies: Varies,
-        operation: ops.Operation | None = None,
-        inputs: Sequence["Value"] = (),
+        self, probe: Any, varies: Varies, operation: ops.Operation | None = None, inputs: Sequence["Value"] = ()
     ) -> None:
         self.probe, self.varies, self.operation, self.inputs = probe, varies, operation, tuple(inputs)
         self.serial = next(_serials)
@@ -139,9 +135,7 @@ def apply(operation: ops.Operation, *inputs: Value) -> Value:
     probes = [value.probe for value in inputs]
     with np.errstate(all="ignore"):
         probe = operation(np.random.default_rng(0), 1, *probes) if operation.random else operation(*probes)
-    varies = (
-        Varies.BY_TRAJECTORY if operation.random else max((v.varies for v in inputs), default=Varies.NEVER)
-    )
+    varies = Varies.BY_TRAJECTORY if operation.random else max((v.varies for v in inputs), default=Varies.NEVER)
     return Value(probe, varies, operation, inputs)
 
 
@@ -171,9 +165,7 @@ def ancestors(outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _
     return sorted(found, key=lambda value: value.serial)
 
 
-def substitute(
-    outputs: Sequence[Value], new: Mapping[Value, Value], keep: Collection[Value] = ()
-) -> list[Value]:
+def substitute(outputs: Sequence[Value], new: Mapping[Value, Value], keep: Collection[Value] = ()) -> list[Value]:
     """Rebuild a graph with some values replaced, except behind those in ``keep``."""
     rebuilt = dict(new)
     for value in ancestors(outputs, lambda value: value in new or value in keep):

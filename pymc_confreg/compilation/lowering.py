@@ -32,16 +32,7 @@ from scipy import special
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.fallback import LaneByLane, Unbox, boxed
-from pymc_confreg.compilation.graph import (
-    Value,
-    Varies,
-    apply,
-    check_size,
-    constant,
-    elementwise,
-    guard,
-    join,
-)
+from pymc_confreg.compilation.graph import Value, Varies, apply, check_size, constant, elementwise, guard, join
 from pymc_confreg.compilation.noise import FROM_STANDARD_NOISE, Draw, Rejection
 from pymc_confreg.compilation.recurrence import recur
 from pymc_confreg.errors import ModelError, listing
@@ -51,9 +42,7 @@ class Lowering:
     """Lowers variables, each once. ``bind(variable)`` may supply a value in place of a variable's definition."""
 
     def __init__(
-        self,
-        given: Mapping[Variable, Value] | None = None,
-        bind: Callable[[Variable], Value | None] = lambda _: None,
+        self, given: Mapping[Variable, Value] | None = None, bind: Callable[[Variable], Value | None] = lambda _: None
     ) -> None:
         self.known, self.bind = dict(given or {}), bind
         self.nodes: dict[Apply, Sequence[Value]] = {}
@@ -112,9 +101,7 @@ def _leaf(variable: Variable) -> Value:
     if isinstance(variable.type, RandomType):
         return _opaque(None)
     if not isinstance(variable, Constant | SharedVariable):
-        raise ModelError(
-            f"The graph has an input, {variable}, that is neither data nor a parameter. Give it a value."
-        )
+        raise ModelError(f"The graph has an input, {variable}, that is neither data nor a parameter. Give it a value.")
     data = variable.data if isinstance(variable, Constant) else variable.get_value()
     value = constant(data) if isinstance(data, np.ndarray | np.generic | int | float) else _opaque(data)
     value.name = variable.name if isinstance(variable, SharedVariable) else None
@@ -148,8 +135,7 @@ def _lower_node(node: Apply, inputs: list[Value]) -> Sequence[Value]:
             return [lowered] if isinstance(lowered, Value) else lowered
     ragged |= isinstance(node.op, basic.Nonzero | extra_ops.Unique)
     ragged &= any(
-        v.varies != Varies.NEVER or isinstance(s.type, RandomType)
-        for v, s in zip(inputs, node.inputs, strict=True)
+        v.varies != Varies.NEVER or isinstance(s.type, RandomType) for v, s in zip(inputs, node.inputs, strict=True)
     )
     unknown = [ragged and None in getattr(output.type, "shape", ()) for output in node.outputs]
     together = apply(LaneByLane(node, unknown), *inputs)
@@ -175,9 +161,7 @@ def _lower_labelled(node: Apply, inputs: list[Value]) -> Sequence[Value]:
         arguments.append(plain if dims is None else xtensor_from_tensor(plain, dims))
     outputs = [getattr(output, "values", output) for output in node.op.make_node(*arguments).outputs]
     inner = Lowering(given)
-    return [
-        inner._resolve(output) for output in rewrite_graph(outputs, include=("lower_xtensor",), clone=False)
-    ]
+    return [inner._resolve(output) for output in rewrite_graph(outputs, include=("lower_xtensor",), clone=False)]
 
 
 @functools.singledispatch
@@ -254,9 +238,7 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
     together = np.broadcast_shapes(*(value.shape for value in inputs))
     check_size(together)
     for value, source in zip(inputs, node.inputs, strict=True):
-        if any(
-            a != b and not may for a, b, may in zip(value.shape, together, source.broadcastable, strict=True)
-        ):
+        if any(a != b and not may for a, b, may in zip(value.shape, together, source.broadcastable, strict=True)):
             raise ValueError(f"shapes {value.shape} and {together} differ")
     if kind in ("Second", "Identity"):
         return inputs[-1].broadcast(together)
@@ -372,9 +354,7 @@ def _join(op: Any, node: Apply, *parts: Value) -> Value:
     return join(parts, op.axis)
 
 
-def _index_parts(
-    op: Any, variables: Sequence[Variable], values: Sequence[Value]
-) -> tuple[ops.Index, list[Value]]:
+def _index_parts(op: Any, variables: Sequence[Variable], values: Sequence[Value]) -> tuple[ops.Index, list[Value]]:
     pattern: list[slice | None] = []
     indices = []
     for entry in op.idx_list:
@@ -400,9 +380,7 @@ def _update(op: Any, node: Apply, x: Value, new: Value, *indices: Value) -> Valu
     if any(index.varies != Varies.NEVER for index in indices) or getattr(op, "ignore_duplicates", False):
         return None
     index, used = _index_parts(op, node.inputs[2:], indices)
-    return apply(
-        ops.Update(index.key([v.data.astype(int)[()] for v in used]), not op.set_instead_of_inc), x, new
-    )
+    return apply(ops.Update(index.key([v.data.astype(int)[()] for v in used]), not op.set_instead_of_inc), x, new)
 
 
 @_rule(OpFromGraph)
@@ -411,9 +389,7 @@ def _inline(op: Any, node: Apply, *inputs: Value) -> list[Value]:
     return [inner._resolve(output) for output in op.inner_outputs]
 
 
-def _batch_shape(
-    node: Apply, size: Value, parameters: Sequence[Value], core: Sequence[int]
-) -> tuple[int, ...]:
+def _batch_shape(node: Apply, size: Value, parameters: Sequence[Value], core: Sequence[int]) -> tuple[int, ...]:
     shapes = [value.shape[: len(value.shape) - ndim] for value, ndim in zip(parameters, core, strict=True)]
     if _is_boxed(size):
         return np.broadcast_shapes(*shapes)
@@ -446,10 +422,7 @@ def _random(op: Any, node: Apply, rng: Value, size: Value, *parameters: Value) -
         if op.ndim_supp:
             examples = [value.data.astype(dtype) for value, dtype in zip(parameters, dtypes, strict=True)]
             core_shape = np.shape(op.rng_fn(np.random.default_rng(0), *examples, batch or None))[len(batch) :]
-        return [
-            rng,
-            apply(Draw(batch, op.rng_fn, dtypes, core_shape, one_by_one=not is_standard), *parameters),
-        ]
+        return [rng, apply(Draw(batch, op.rng_fn, dtypes, core_shape, one_by_one=not is_standard), *parameters)]
     except NotImplementedError as error:
         raise ModelError(
             f"{node.outputs[1].name or op.name!r} has to be drawn, but its distribution has no random method. "
@@ -465,9 +438,7 @@ def _truncated(op: Any, node: Apply, *inputs: Value) -> list[Value]:
     rng, size, *given = inputs
     batch = _batch_shape(node, size, given, [0] * len(given))
     padded = [value.reshape((1,) * (len(batch) - len(value.shape)) + value.shape) for value in given]
-    draw = Draw(
-        batch, Rejection(base.rng_fn, op.max_n_steps), tuple(source.dtype for source in node.inputs[2:])
-    )
+    draw = Draw(batch, Rejection(base.rng_fn, op.max_n_steps), tuple(source.dtype for source in node.inputs[2:]))
     return [apply(draw, *padded), rng]
 
 
@@ -489,15 +460,11 @@ def _scan(op: Any, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
         lagged = [window[lag] for window, lags in zip(windows, taps, strict=True) for lag in lags]
         others = [next(remaining) if i in carried else value for i, value in enumerate(untraced)]
         results = _inline(op, None, *items, *lagged, *others, *op.outer_non_seqs(outer))
-        shifted = [
-            value for window, new in zip(windows, results, strict=False) for value in (*window[1:], new)
-        ]
+        shifted = [value for window, new in zip(windows, results, strict=False) for value in (*window[1:], new)]
         kept = [results[n_traced + i] for i in carried]
         return shifted + kept, results[:n_traced] + kept
 
-    first = [start.take(i, 0) for start in starts for i in range(start.shape[0])] + [
-        untraced[i] for i in carried
-    ]
+    first = [start.take(i, 0) for start in starts for i in range(start.shape[0])] + [untraced[i] for i in carried]
     rolled = recur(step, first, op.outer_seqs(outer), _whole([n_steps])[0])
     finals = iter(rolled[n_traced:])
     return [

@@ -130,9 +130,7 @@ class Index(Operation):
         picked = np.moveaxis(x, -1, 0)[(np.arange(x.shape[-1]), *self.key(whole))]
         depth = broken.ndim - 1
         if broken.any():
-            picked = np.where(
-                broken.reshape(broken.shape + (1,) * (picked.ndim - broken.ndim)), np.nan, picked
-            )
+            picked = np.where(broken.reshape(broken.shape + (1,) * (picked.ndim - broken.ndim)), np.nan, picked)
         return np.moveaxis(picked, range(depth + 1), [*range(self.position, self.position + depth), -1])
 
 

@@ -68,9 +68,7 @@ def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps:
 class Loop(ops.Operation):
     """Runs a step many times: as scalar code if it is small enough, else with NumPy."""
 
-    def __init__(
-        self, inputs: list[list[Value]], results: list[Value], body: list[Value], steps: int
-    ) -> None:
+    def __init__(self, inputs: list[list[Value]], results: list[Value], body: list[Value], steps: int) -> None:
         flat = [value for kind in inputs for value in kind]
         self.counts, self.steps = [len(kind) for kind in inputs], steps
         self.program = Program(flat, results)
@@ -89,10 +87,7 @@ class Loop(ops.Operation):
         """Run all steps."""
         rng, lanes, inputs = (*inputs[:2], inputs[2:]) if self.random else (None, ops.widest(inputs), inputs)
         n_states, n_fixed, _ = self.counts
-        held, sequences = (
-            inputs[: n_states + n_fixed],
-            [s[: self.steps] for s in inputs[n_states + n_fixed :]],
-        )
+        held, sequences = (inputs[: n_states + n_fixed], [s[: self.steps] for s in inputs[n_states + n_fixed :]])
         if self.source is not None and lanes * math.prod(self.series or ()) > 1:
             return self._run_compiled(self.source, held, sequences, int(lanes))
         outputs = tuple(np.empty((self.steps, *shape, lanes)) for shape in self.output_shapes)
@@ -116,9 +111,7 @@ class Loop(ops.Operation):
             return np.broadcast_to(padded, (len(array), *shape, lanes)).reshape(len(array), -1, columns)
 
         def packed(parts: list[Array], times: int) -> Array:
-            joined = (
-                parts[0] if len(parts) == 1 else np.concatenate([np.empty((times, 0, columns)), *parts], 1)
-            )
+            joined = parts[0] if len(parts) == 1 else np.concatenate([np.empty((times, 0, columns)), *parts], 1)
             view = np.ascontiguousarray(joined, dtype=float).view()
             view.flags.writeable = False
             return view
@@ -127,21 +120,11 @@ class Loop(ops.Operation):
         sizes = [math.prod(shape) if self.series is None else 1 for shape in self.output_shapes]
         # Each output is contiguous: its value i at step t is in row first_rows[i] + t * strides[i].
         outputs, starts = np.empty((self.steps * sum(sizes), columns)), self.steps * np.cumsum([0, *sizes])
-        first_rows = np.concatenate(
-            [start + np.arange(size) for start, size in zip(starts, sizes, strict=False)]
-        )
+        first_rows = np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=False)])
         step = compile_step(source)
         n_states = sum(part.shape[1] for part in held_rows[: self.counts[0]])
         items = packed([*map(rows, sequences)], self.steps)
-        _roll(
-            step.address,
-            packed(held_rows, 1)[0],
-            n_states,
-            items,
-            outputs,
-            first_rows,
-            np.repeat(sizes, sizes),
-        )
+        _roll(step.address, packed(held_rows, 1)[0], n_states, items, outputs, first_rows, np.repeat(sizes, sizes))
         parts = np.split(outputs, starts[1:-1])
         return tuple(p.reshape(self.steps, *s, lanes) for p, s in zip(parts, self.output_shapes, strict=True))
 

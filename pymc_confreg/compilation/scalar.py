@@ -133,11 +133,7 @@ def _text(item: Any) -> str:
 
 
 def unroll(
-    program: Program,
-    shapes: Sequence[Sequence[int]],
-    width: int,
-    most: int = MAX_STATEMENTS,
-    sparse: bool = False,
+    program: Program, shapes: Sequence[Sequence[int]], width: int, most: int = MAX_STATEMENTS, sparse: bool = False
 ) -> str:
     """Write the source of a program whose inputs have ``shapes``. If ``sparse``, 0 times anything is 0."""
     if program.largest > most:

@@ -89,9 +89,7 @@ def _try_gamma(alpha: Array, values: Array, uniforms: Array) -> None:
         d, z = alpha[i] - 1 / 3, values[i]
         root = 1 + z / np.sqrt(9 * d)
         v = root * root * root
-        accepted = uniforms[i] < 1 - 0.0331 * (z * z) ** 2 or np.log(uniforms[i]) < z * z / 2 + d * (
-            1 - v + np.log(v)
-        )
+        accepted = uniforms[i] < 1 - 0.0331 * (z * z) ** 2 or np.log(uniforms[i]) < z * z / 2 + d * (1 - v + np.log(v))
         values[i] = d * v if alpha[i] >= 1 and v > 0 and accepted else -1.0
 
 

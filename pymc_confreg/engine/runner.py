@@ -94,9 +94,7 @@ def _with_progress(results: Iterator[Any], batch: Batch, stack: contextlib.ExitS
             from rich.console import Console
             from rich.progress import Progress
 
-            bar = stack.enter_context(
-                Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-            )
+            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
             task = bar.add_task(f"Simulating {batch.n:,} trajectories", total=batch.n_blocks)
         if bar:
             bar.update(task, completed=done)

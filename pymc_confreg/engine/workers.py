@@ -80,16 +80,12 @@ class Remote:
     def __init__(self, executor: Any, job: Job) -> None:
         self.is_dask = hasattr(executor, "nthreads")
         if not (self.is_dask or isinstance(executor, Executor)):
-            raise ConfregError(
-                f"executor must be a Dask Client or a concurrent.futures.Executor; got {executor!r}."
-            )
+            raise ConfregError(f"executor must be a Dask Client or a concurrent.futures.Executor; got {executor!r}.")
         self.executor, self.key = executor, uuid.uuid4().hex
         try:
             self.payload = cloudpickle.dumps(job)
         except (TypeError, pickle.PicklingError) as error:
-            raise ConfregError(
-                f"The simulator or region cannot be pickled ({error}). Use cores= instead."
-            ) from error
+            raise ConfregError(f"The simulator or region cannot be pickled ({error}). Use cores= instead.") from error
         self.width = sum(executor.nthreads().values()) if self.is_dask else None
         if self.is_dask:
             # A task, not scattered data: Dask can then make it again when the worker that held it dies.
@@ -99,9 +95,7 @@ class Remote:
         """Start some blocks."""
         if self.is_dask:
             key = f"confreg-blocks-{self.key}-{blocks.start}"
-            return self.executor.submit(
-                _run_in_worker, self.key, blocks, self.payload, key=key, priority=-blocks.start
-            )
+            return self.executor.submit(_run_in_worker, self.key, blocks, self.payload, key=key, priority=-blocks.start)
         return _Request(self, blocks)
 
 

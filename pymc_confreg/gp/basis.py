@@ -36,9 +36,7 @@ class Basis:
         candidates = x[:, :: 1 if most is None else max(1, n // 20_000)].copy()
         points = candidates[:, _pivots(kind, candidates, min(most or n, candidates.shape[1]))].copy()
         size = points.shape[1]
-        factor = np.linalg.cholesky(
-            gram(kind, points, points) + ROUNDING_GUARD * max(1, size / 10) * np.eye(size)
-        )
+        factor = np.linalg.cholesky(gram(kind, points, points) + ROUNDING_GUARD * max(1, size / 10) * np.eye(size))
         # Least squares by QR, which also holds with no noise. Columns are reversed to make the root lower.
         stacked = np.hstack([noise_sd * np.eye(n_trend + size)[n_trend:, ::-1], np.zeros((size, 1))])
         for start in range(0, n, _ROWS_AT_ONCE):

@@ -91,10 +91,7 @@ def fit(
     order = rng.permutation(len(x))[: _INDUCING_FIT_POINTS if inducing else None]
     # Work in units of each column's own scale, so that bounds and priors suit any data.
     targets = y - x[:, : y.shape[1]] if mean == "identity" else y
-    x_unit, y_unit = (
-        x.std(axis=0),
-        targets.std(axis=0) if mean == "linear" else np.sqrt((targets**2).mean(axis=0)),
-    )
+    x_unit, y_unit = (x.std(axis=0), targets.std(axis=0) if mean == "linear" else np.sqrt((targets**2).mean(axis=0)))
     x_unit, y_unit = np.where(x_unit > 0, x_unit, 1), np.where(y_unit > 0, y_unit, 1)
     inputs = np.ascontiguousarray(((x - x.mean(axis=0)) / x_unit)[order].T)
     trend = trend_features(x, x[order].T) if mean == "linear" else inputs[:0]
@@ -106,9 +103,7 @@ def fit(
     )
     best = np.array(
         [
-            hyperparameters.maximise(
-                problem[0], inputs, one, problem[3], check_count("restarts", restarts), rng
-            )
+            hyperparameters.maximise(problem[0], inputs, one, problem[3], check_count("restarts", restarts), rng)
             for one in problem[2]
         ]
     )
@@ -133,11 +128,7 @@ def fit(
         gp = GaussianProcess(x, y, **natural(best), **options)
         gp.assumptions = ("The GP's hyperparameters, fitted by maximum likelihood, are taken as given.",)
     # Every component's factors are kept, so a basis of thousands of points leaves room for few, or for one.
-    room = (
-        KEPT_VALUES // sum(2 * gp.basis(i).root.size for i in range(gp.n_outputs))
-        if method == "mixture"
-        else 0
-    )
+    room = KEPT_VALUES // sum(2 * gp.basis(i).root.size for i in range(gp.n_outputs)) if method == "mixture" else 0
     if count := 2 * min(_COMPONENTS // 2, room // 2):
         thetas = [
             hyperparameters.representative(problem[0], inputs, one, problem[3], start, count, rng)

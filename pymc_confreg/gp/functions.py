@@ -43,11 +43,7 @@ class Functions:
             self.slopes, self.weights = weights[:n_trend], weights[n_trend:].T.copy()
             return
         # With hyperparameters of its own, a lane shares nothing: its basis points are just its first rows.
-        self.shared, self.shared_factor, self.weights = (
-            np.empty((gp.n_inputs, 0)),
-            np.empty(0),
-            np.empty((lanes, 0)),
-        )
+        self.shared, self.shared_factor, self.weights = (np.empty((gp.n_inputs, 0)), np.empty(0), np.empty((lanes, 0)))
         self.slopes = np.empty((n_trend, lanes))
         for lane, draw in enumerate(index):
             basis = gp.basis(output, draw)
@@ -79,13 +75,7 @@ class Functions:
         self._reserve(self.counts.max() + 1)
         gp, own = self.gp, (self.rows, self.points, self.innovations, self.counts)
         values = _reveal(
-            gp.kind,
-            gp.scaled(x, self.lengthscale),
-            normals,
-            self.shared,
-            self.shared_factor,
-            self.weights,
-            *own,
+            gp.kind, gp.scaled(x, self.lengthscale), normals, self.shared, self.shared_factor, self.weights, *own
         )
         if gp.mean == "linear":
             values += (self.slopes * gp.trend(x)).sum(axis=0)

@@ -84,14 +84,10 @@ def representative(
             2.5 * np.log1p(z**2 / 4).sum(axis=1) - np.array([loss(theta)[0] for theta in proposals])
         )
         mode = weights @ proposals
-        root = np.linalg.cholesky(
-            0.8 * ((proposals - mode).T * weights) @ (proposals - mode) + 0.2 * root @ root.T
-        )
+        root = np.linalg.cholesky(0.8 * ((proposals - mode).T * weights) @ (proposals - mode) + 0.2 * root @ root.T)
     return rng.permutation(
         proposals[
-            np.searchsorted(np.cumsum(weights), (np.arange(count) + rng.random()) / count).clip(
-                max=_PROPOSALS - 1
-            )
+            np.searchsorted(np.cumsum(weights), (np.arange(count) + rng.random()) / count).clip(max=_PROPOSALS - 1)
         ]
     )
 
@@ -107,9 +103,7 @@ class _LogMarginal(Op):
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         outputs[0][0], outputs[1][0] = _evaluate.py_func(*inputs)
 
-    def pullback(
-        self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
-    ) -> list[Variable]:
+    def pullback(self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]) -> list[Variable]:
         return [cotangents[0] * outputs[1], *(x.zeros_like(dtype="float64") for x in inputs[1:])]
 
 
@@ -130,14 +124,10 @@ def sample(kind: int, x: Array, y: Array, trend: Array, best: Array, options: di
     with pm.Model(model=None) as model:
         theta = pm.Normal("theta", pm.Data("center", center), spread[0], shape=best.shape)
         data = [pm.Data(name, value) for name, value in (("x", x), ("y", y), ("trend", trend))]
-        terms = [
-            _LogMarginal()(theta[i], np.int64(kind), data[0], data[1][i], data[2])[0] for i in range(len(y))
-        ]
+        terms = [_LogMarginal()(theta[i], np.int64(kind), data[0], data[1][i], data[2])[0] for i in range(len(y))]
         pm.Potential("likelihood", sum(terms))
     defaults = {"chains": 4, "draws": 500, "tune": 300, "nuts_sampler": "nutpie", "progressbar": False}
     with threadpoolctl.threadpool_limits(1):
         return pm.sample(
-            model=model,
-            initvals={"theta": best.clip(center - 2 * spread, center + 2 * spread)},
-            **defaults | options,
+            model=model, initvals={"theta": best.clip(center - 2 * spread, center + 2 * spread)}, **defaults | options
         )

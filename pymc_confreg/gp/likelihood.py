@@ -45,17 +45,10 @@ def log_marginal(theta: Array, kind: int, x: Array, y: Array, trend: Array) -> t
 
 
 @vectorised
-def _length_gradients(
-    scaled: Array, weights: Array, precision: Array, steepness: Array, gradient: Array
-) -> None:
+def _length_gradients(scaled: Array, weights: Array, precision: Array, steepness: Array, gradient: Array) -> None:
     for i in range(len(weights)):
         for axis in range(len(scaled)):
             total, x = 0.0, scaled[axis]
             for j in range(i):
-                total += (
-                    (weights[i] * weights[j] - precision[i, j])
-                    * steepness[i, j]
-                    * (x[i] - x[j])
-                    * (x[i] - x[j])
-                )
+                total += (weights[i] * weights[j] - precision[i, j]) * steepness[i, j] * (x[i] - x[j]) * (x[i] - x[j])
             gradient[axis] += total

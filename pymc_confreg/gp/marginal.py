@@ -51,10 +51,7 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     posterior = read_posterior(idata)
     if posterior is None:
         raise ModelError("from_marginal needs a trace. For known hyperparameters, use cr.gp.GaussianProcess.")
-    bound, shape = (
-        BoundModel(model, posterior, (), keep_observed=True),
-        [posterior.sizes[dim] for dim in SAMPLE_DIMS],
-    )
+    bound, shape = (BoundModel(model, posterior, (), keep_observed=True), [posterior.sizes[dim] for dim in SAMPLE_DIMS])
     kinds, inputs, targets, tables = set(), [], [], []
     for gp in gps:
         kind, parts = _parts(gp)
@@ -69,10 +66,7 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
         ]
         kinds.add(kind), inputs.append(x.data), targets.append(y.data)  # type: ignore[func-returns-value]
         tables.append(
-            [
-                np.concatenate(pieces)
-                for pieces in zip(*per_draw(hyperparameters, shape[0] * shape[1]), strict=True)
-            ]
+            [np.concatenate(pieces) for pieces in zip(*per_draw(hyperparameters, shape[0] * shape[1]), strict=True)]
         )
     if len(kinds) != 1:
         raise ModelError(f"The GPs must share one kind of kernel; they have {listing(kinds)}.")
@@ -89,9 +83,7 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
         {dim: posterior[dim].values for dim in SAMPLE_DIMS},
     )
     y = np.column_stack(targets) + (inputs[0][:, : len(gps)] if mean == "identity" else 0)
-    return GaussianProcess.sampled(
-        inputs[0], y, draws, trace_assumptions(idata), kernel=kinds.pop(), mean=mean
-    )
+    return GaussianProcess.sampled(inputs[0], y, draws, trace_assumptions(idata), kernel=kinds.pop(), mean=mean)
 
 
 def _parts(gp: Any) -> tuple[str, list[Any]]:
@@ -101,15 +93,9 @@ def _parts(gp: Any) -> tuple[str, list[Any]]:
     factors = gp.cov_func._factor_list if isinstance(gp.cov_func, pm.gp.cov.Prod) else [gp.cov_func]
     covariances = [factor for factor in factors if isinstance(factor, pm.gp.cov.BaseCovariance)]
     scales = [pt.as_tensor(factor) for factor in factors if not isinstance(factor, pm.gp.cov.BaseCovariance)]
-    is_plain = (
-        len(covariances) == 1
-        and type(covariances[0]) in _KERNELS
-        and all(all(s.broadcastable) for s in scales)
-    )
+    is_plain = len(covariances) == 1 and type(covariances[0]) in _KERNELS and all(all(s.broadcastable) for s in scales)
     is_plain = is_plain and np.array_equal(covariances[0].active_dims, np.arange(covariances[0].input_dim))
-    if not (
-        is_plain and isinstance(gp.mean_func, pm.gp.mean.Zero) and isinstance(gp.sigma, pm.gp.cov.WhiteNoise)
-    ):
+    if not (is_plain and isinstance(gp.mean_func, pm.gp.mean.Zero) and isinstance(gp.sigma, pm.gp.cov.WhiteNoise)):
         raise ModelError(
             "from_marginal takes a zero mean, white noise, and a number times one ExpQuad, Matern32 or Matern52 on all "
             "inputs. Refit in that form, or use cr.gp.fit."

@@ -23,9 +23,7 @@ def as_rows(values: Any, name: str) -> Array:
     """Read data as (point, column)."""
     rows = values.to_numpy(dtype=float, na_value=np.nan) if hasattr(values, "iloc") else as_floats(values)
     if rows.ndim not in (1, 2) or np.isinf(rows).any():
-        raise ConfregError(
-            f"{name} must be finite numbers, shaped (points,) or (points, columns); got {rows.shape}."
-        )
+        raise ConfregError(f"{name} must be finite numbers, shaped (points,) or (points, columns); got {rows.shape}.")
     return np.array(rows if rows.ndim == 2 else rows[:, None])
 
 
@@ -45,12 +43,8 @@ def training_pairs(x: Any, y: Any, kernel: str, mean: str, inducing: int | None)
     if inducing is not None and check_count("inducing", inducing) > MAX_INDUCING:
         raise LimitError(f"inducing may be up to {MAX_INDUCING:,}; got {inducing:,}.")
     if mean == "identity" and y.shape[1] > x.shape[1]:
-        raise ConfregError(
-            "mean='identity' needs at least as many inputs as outputs. Use mean='zero' or 'linear'."
-        )
-    if mean == "linear" and (
-        len(x) <= x.shape[1] or np.linalg.matrix_rank(trend_features(x, x.T)) <= x.shape[1]
-    ):
+        raise ConfregError("mean='identity' needs at least as many inputs as outputs. Use mean='zero' or 'linear'.")
+    if mean == "linear" and (len(x) <= x.shape[1] or np.linalg.matrix_rank(trend_features(x, x.T)) <= x.shape[1]):
         raise ConfregError(
             "mean='linear' needs inputs that vary, each apart from the others. Drop one, or use mean='zero'."
         )
@@ -126,17 +120,8 @@ class GaussianProcess:
         cls, x: Array, y: Array, posterior: xr.Dataset, assumptions: tuple[str, ...], **options: Any
     ) -> "GaussianProcess":
         """Make one whose hyperparameters are draws, shaped (chain, draw, output, ...)."""
-        gp = cls(
-            x,
-            y,
-            **{str(name): v.median(["chain", "draw"]).values for name, v in posterior.items()},
-            **options,
-        )
-        gp.posterior, gp.assumptions, gp.tables = (
-            posterior,
-            assumptions,
-            dict(Draws.from_dataset(posterior).values),
-        )
+        gp = cls(x, y, **{str(name): v.median(["chain", "draw"]).values for name, v in posterior.items()}, **options)
+        gp.posterior, gp.assumptions, gp.tables = (posterior, assumptions, dict(Draws.from_dataset(posterior).values))
         return gp
 
     def __repr__(self) -> str:
@@ -177,12 +162,7 @@ class GaussianProcess:
             )
             x, y = self.x.T, (self.y.T - self.offset(self.x.T))[output] / amplitude
             basis = Basis.of(
-                self.kind,
-                self.scaled(x, lengthscale[:, None]),
-                y,
-                noise_sd / amplitude,
-                self.trend(x),
-                self.inducing,
+                self.kind, self.scaled(x, lengthscale[:, None]), y, noise_sd / amplitude, self.trend(x), self.inducing
             )
             if self.posterior is None or 2 * basis.root.size * len(self._bases) < KEPT_VALUES:
                 self._bases[output, draw] = basis
@@ -197,9 +177,7 @@ class GaussianProcess:
         means, variances = np.empty((2, len(draws), self.n_outputs, x.shape[1]))
         for i, output in np.ndindex(len(draws), self.n_outputs):
             basis, amplitude = self.basis(output, draws[i]), self.tables["amplitude"][draws[i], output]
-            near = gram(
-                self.kind, basis.points, self.scaled(x, self.tables["lengthscale"][draws[i], output, :, None])
-            )
+            near = gram(self.kind, basis.points, self.scaled(x, self.tables["lengthscale"][draws[i], output, :, None]))
             own = linalg.solve_triangular(basis.factor, near, lower=True)
             features = np.vstack([self.trend(x), own])
             means[i, output] = self.offset(x)[output] + amplitude * basis.mean @ features
@@ -218,23 +196,14 @@ class GaussianProcess:
             logs = np.log(np.column_stack([self.lengthscale, self.amplitude, self.noise_sd]))
         trend = np.ascontiguousarray(self.trend(x))
         return np.array(
-            [
-                log_marginal(theta, self.kind, x, y.copy(), trend)[0]
-                for theta, y in zip(logs, targets, strict=True)
-            ]
+            [log_marginal(theta, self.kind, x, y.copy(), trend)[0] for theta, y in zip(logs, targets, strict=True)]
         )
 
 
 def _hyperparameter(name: str, given: Any, shape: tuple[int, ...]) -> Array:
     values = as_floats(given)
     values = values.reshape(shape) if values.size == np.prod(shape) == max(shape) else values.copy()
-    fits = values.ndim <= len(shape) and all(
-        a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False)
-    )
-    if (
-        not fits
-        or not np.isfinite(values).all()
-        or not (values >= 0 if name == "noise_sd" else values > 0).all()
-    ):
+    fits = values.ndim <= len(shape) and all(a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False))
+    if not fits or not np.isfinite(values).all() or not (values >= 0 if name == "noise_sd" else values > 0).all():
         raise ConfregError(f"{name} must be positive, and one number or of shape {shape}; got {given!r}.")
     return np.broadcast_to(values, shape)

@@ -43,17 +43,13 @@ class GPSimulator(Simulator):
             raise ConfregError("The two GPs have different numbers of chains or draws. Sample both alike.")
         if sampled:
             values = {
-                name + " of the observation" * i: v
-                for i, d in enumerate(sampled)
-                for name, v in d.values.items()
+                name + " of the observation" * i: v for i, d in enumerate(sampled) for name, v in d.values.items()
             }
             self.draws = Draws(sampled[0].chain, sampled[0].draw, values)
         self.n_components = 1 if sampled else max(gp.n_draws for gp in models)
         notes = [note for gp in models for note in gp.assumptions]
         notes += [
-            f"The GP's posterior is approximated with {gp.inducing} inducing points."
-            for gp in models
-            if gp.inducing
+            f"The GP's posterior is approximated with {gp.inducing} inducing points." for gp in models if gp.inducing
         ]
         self.assumptions = tuple(dict.fromkeys(notes))
 
@@ -70,9 +66,7 @@ class GPSimulator(Simulator):
             # Trajectories that pick the same hyperparameters run together, and share their matrix products.
             index = rng.integers(self.n_components, size=len(index))
             groups = [np.flatnonzero(index == component) for component in np.unique(index)]
-        block = {
-            str(name): np.empty((*variable.shape, len(index))) for name, variable in self.outputs.items()
-        }
+        block = {str(name): np.empty((*variable.shape, len(index))) for name, variable in self.outputs.items()}
         for lanes in groups:
             for name, paths in self._roll(index[lanes], rng)[0].items():
                 block[name][..., lanes] = paths
@@ -98,9 +92,7 @@ class GPSimulator(Simulator):
                     x[now + 1, i] += function(point, normals[k, i])
             paths = {"x": x[gp.lags - 1 :]}
             if self.observation:
-                sensors = [
-                    Functions(self.observation, i, index, rng) for i in range(self.observation.n_outputs)
-                ]
+                sensors = [Functions(self.observation, i, index, rng) for i in range(self.observation.n_outputs)]
                 normals, noise = standard_normal(rng, (2, self.steps + 1, len(sensors), lanes))
                 seen = [
                     [h(state, z) for h, z in zip(sensors, zs, strict=True)]
@@ -161,19 +153,13 @@ def from_gp(
     (100, 21, 1)
     """
     if not all(isinstance(gp, GaussianProcess) for gp in (transition, observation or transition)):
-        raise ConfregError(
-            "from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes."
-        )
+        raise ConfregError("from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes.")
     steps, d, code = check_count("steps", steps), transition.n_outputs, UserCode(None)
     variables = {"x": output((steps + 1, d), ["time", "state"], coords or {}, time_dim="time")}
     if observation:
         if observation.n_inputs != d:
-            raise ConfregError(
-                f"The observation GP has {observation.n_inputs} inputs, but the state has {d} values."
-            )
-        variables["y"] = output(
-            (steps + 1, observation.n_outputs), ["time", "output"], coords or {}, time_dim="time"
-        )
+            raise ConfregError(f"The observation GP has {observation.n_inputs} inputs, but the state has {d} values.")
+        variables["y"] = output((steps + 1, observation.n_outputs), ["time", "output"], coords or {}, time_dim="time")
     start = code.lower(as_tensor(x0))
     if start.size != transition.lags * d or not np.isfinite(start.probe).all():
         raise ConfregError(
@@ -183,9 +169,7 @@ def from_gp(
     n_controls = (transition.n_inputs - transition.lags * d) // transition.input_lags
     n_rows = steps + transition.input_lags - 1
     controls = (
-        np.zeros((n_rows, max(n_controls, 0)))
-        if inputs is None
-        else read_inputs(inputs, n_rows).reshape(n_rows, -1)
+        np.zeros((n_rows, max(n_controls, 0))) if inputs is None else read_inputs(inputs, n_rows).reshape(n_rows, -1)
     )
     if controls.shape[1] != n_controls or (n_controls > 0) != (inputs is not None or policy is not None):
         raise ConfregError(
@@ -197,18 +181,14 @@ def from_gp(
         state = placeholder(np.zeros((d, 1)))
         action = code.lower(as_tensor(policy(code.symbol(state))))
         if action.size != n_controls:
-            raise ConfregError(
-                f"policy must give {n_controls} values for one state; it gave shape {action.shape}."
-            )
+            raise ConfregError(f"policy must give {n_controls} values for one state; it gave shape {action.shape}.")
         feedback = Program([state], [action.reshape([n_controls])])
     if process_sd is not None:
         process_sd = as_floats(process_sd).ravel()
         if len(process_sd) not in (1, d) or not (np.isfinite(process_sd) & (process_sd >= 0)).all():
             raise ConfregError(f"process_sd must be one sd, or {d}, from 0 up; got {process_sd}.")
     first = Program([], [start.reshape((transition.lags, d))])
-    simulator = GPSimulator(
-        transition, observation, first, steps, controls.astype(float), feedback, process_sd
-    )
+    simulator = GPSimulator(transition, observation, first, steps, controls.astype(float), feedback, process_sd)
     simulator.outputs = combine_outputs(variables)
     simulator.fit_block_size()
     return simulator

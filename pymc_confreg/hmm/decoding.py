@@ -28,9 +28,7 @@ def find_variable(model: pm.Model, var_name: str | None) -> Variable:
     """Return the model's HiddenMarkov variable of that name, or its only one."""
     found = {v.name: v for v in model.basic_RVs if isinstance(v.owner.op, HiddenMarkovRV)}
     if var_name not in found and (var_name is not None or len(found) != 1):
-        raise ModelError(
-            f"Pass var_name, naming one of the model's HiddenMarkov variables: {listing(found)}."
-        )
+        raise ModelError(f"Pass var_name, naming one of the model's HiddenMarkov variables: {listing(found)}.")
     return found[var_name] if var_name else next(iter(found.values()))
 
 
@@ -63,12 +61,8 @@ class _Decoder:
         bound.used(self.values)
         *self.shape, self.n_states = self.values[0].shape
         defaults = [*(f"{variable.name}_dim_{i}" for i in range(len(self.shape) - 1)), "time"]
-        self.dims = [
-            dim or default for dim, default in zip(bound.dims(variable.name), defaults, strict=False)
-        ]
-        self.coords = {
-            dim: bound.labels.get(dim, range(size)) for dim, size in zip(self.dims, self.shape, strict=True)
-        }
+        self.dims = [dim or default for dim, default in zip(bound.dims(variable.name), defaults, strict=False)]
+        self.coords = {dim: bound.labels.get(dim, range(size)) for dim, size in zip(self.dims, self.shape, strict=True)}
         self.n_draws = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
 
     def __iter__(self) -> Iterator[tuple[Array, Array, Array]]:
@@ -102,9 +96,7 @@ def _aligned_decoder(idata: Any, model: pm.Model | None, var_name: str | None) -
     model, posterior = pm.modelcontext(model), read_posterior(open_trace(idata))
     variable = find_variable(model, var_name)
     return _Decoder(
-        posterior if posterior is None else _agreeing(variable.owner.op, variable, model, posterior),
-        model,
-        var_name,
+        posterior if posterior is None else _agreeing(variable.owner.op, variable, model, posterior), model, var_name
     )
 
 
@@ -138,15 +130,10 @@ def state_probabilities(
     decoder = _aligned_decoder(idata, model, var_name)
     pieces = (np.stack(laws, axis=1) for _, *laws in decoder.passes())
     laws = (
-        np.concatenate(list(pieces)).swapaxes(0, 1)
-        if by_draw
-        else sum(p.sum(axis=0) for p in pieces) / decoder.n_draws
+        np.concatenate(list(pieces)).swapaxes(0, 1) if by_draw else sum(p.sum(axis=0) for p in pieces) / decoder.n_draws
     )
     return xr.Dataset(
-        {
-            name: decoder.label(laws[i], "state", by_draw=by_draw)
-            for i, name in enumerate(["filtered", "smoothed"])
-        }
+        {name: decoder.label(laws[i], "state", by_draw=by_draw) for i, name in enumerate(["filtered", "smoothed"])}
     )
 
 
@@ -173,10 +160,7 @@ def likeliest_path(idata: Any, model: pm.Model | None = None, var_name: str | No
     n_sequences, sums = int(np.prod(decoder.shape[:-1])), [0.0] * 3
     for log_lik, P, first in decoder:
         with np.errstate(divide="ignore"):
-            logs = (
-                x.reshape(-1, n_sequences, *x.shape[1:]).sum(axis=0)
-                for x in (log_lik, np.log(P), np.log(first))
-            )
+            logs = (x.reshape(-1, n_sequences, *x.shape[1:]).sum(axis=0) for x in (log_lik, np.log(P), np.log(first)))
             sums = [before + now for before, now in zip(sums, logs, strict=True)]
     paths = [recursions.viterbi(*sequence) for sequence in zip(*map(np.asarray, sums), strict=True)]
     return decoder.label(np.reshape(paths, decoder.shape)).rename("state")
@@ -262,10 +246,7 @@ def relabel(
     order = np.reshape(orders, (posterior.sizes["chain"], -1, decoder.n_states))
     own = {v.name for v in ancestors([find_variable(model, var_name)])}
     guessed = {
-        dim
-        for name in own & set(posterior)
-        for dim in posterior[name].dims
-        if posterior.sizes[dim] == decoder.n_states
+        dim for name in own & set(posterior) for dim in posterior[name].dims if posterior.sizes[dim] == decoder.n_states
     }
     dims = (set(as_names(state_dims)) or guessed) - set(SAMPLE_DIMS)
     relabelled = posterior.assign({name: _permuted(v, dims, order) for name, v in posterior.items()})

@@ -7,12 +7,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import (
-    Distribution,
-    SymbolicRandomVariable,
-    _support_point,
-    support_point,
-)
+from pymc.distributions.distribution import Distribution, SymbolicRandomVariable, _support_point, support_point
 from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
 from pymc.logprob.abstract import _logprob
 from pymc.util import check_dist_not_registered
@@ -42,24 +37,15 @@ class ForwardBackward(Op):
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         """Run it."""
-        for cell, result in zip(
-            outputs, recursions.forward_backward(*map(np.ascontiguousarray, inputs)), strict=False
-        ):
+        for cell, result in zip(outputs, recursions.forward_backward(*map(np.ascontiguousarray, inputs)), strict=False):
             cell[0] = result
 
-    def pullback(
-        self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
-    ) -> list[Variable]:
+    def pullback(self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]) -> list[Variable]:
         """Weigh the gradients that the pass has made already."""
         if not all(isinstance(cotangent.type, DisconnectedType) for cotangent in cotangents[1:]):
             raise NotImplementedError("HiddenMarkov has first derivatives only.")
-        weighted = [
-            pt.shape_padright(cotangents[0], gradient.ndim - 1) * gradient for gradient in outputs[1:]
-        ]
-        summed = [
-            g.sum(0, keepdims=True) if x.broadcastable[0] else g
-            for x, g in zip(inputs, weighted, strict=True)
-        ]
+        weighted = [pt.shape_padright(cotangents[0], gradient.ndim - 1) * gradient for gradient in outputs[1:]]
+        summed = [g.sum(0, keepdims=True) if x.broadcastable[0] else g for x, g in zip(inputs, weighted, strict=True)]
         return [pt.specify_shape(g, x.type.shape) for x, g in zip(inputs, summed, strict=True)]
 
 
@@ -81,9 +67,7 @@ class HiddenMarkovRV(SymbolicRandomVariable):
     _print_name = ("HiddenMarkov", "\\operatorname{HiddenMarkov}")
 
     @classmethod
-    def rv_op(
-        cls, P: Variable, first: Variable, emission: Variable, size: tuple[Any, ...], dtype: str
-    ) -> Variable:
+    def rv_op(cls, P: Variable, first: Variable, emission: Variable, size: tuple[Any, ...], dtype: str) -> Variable:
         """Build the variable. ``size`` is the batch shape followed by the number of steps."""
         core = emission.owner.op.ndim_supp
         emission = change_dist_size(emission, (*size, emission.shape[-1 - core]))
@@ -99,19 +83,13 @@ class HiddenMarkovRV(SymbolicRandomVariable):
         def step(matrix: Variable, u: Variable, state: Variable) -> Variable:
             return pick(pt.take_along_axis(matrix, state[..., None, None], axis=-2)[..., 0, :], u)
 
-        every_step = pt.moveaxis(
-            pt.broadcast_to(matrices, (*batch_and_time, *tuple(matrices.shape)[-2:])), -3, 0
-        )
+        every_step = pt.moveaxis(pt.broadcast_to(matrices, (*batch_and_time, *tuple(matrices.shape)[-2:])), -3, 0)
         u = pt.moveaxis(uniforms, -1, 0)
         start = pick(law, u[0])
         # The first matrix is moved to the end, where its step is dropped: a scan cannot have no steps.
-        later = pytensor.scan(
-            step, [pt.roll(every_step, -1, 0), pt.roll(u, -1, 0)], [start], return_updates=False
-        )
+        later = pytensor.scan(step, [pt.roll(every_step, -1, 0), pt.roll(u, -1, 0)], [start], return_updates=False)
         states = pt.moveaxis(pt.concatenate([start[None], later[:-1]]), 0, -1)
-        y = pt.take_along_axis(emitted, pt.shape_padright(states, core + 1), axis=-1 - core).squeeze(
-            -1 - core
-        )
+        y = pt.take_along_axis(emitted, pt.shape_padright(states, core + 1), axis=-1 - core).squeeze(-1 - core)
         op = cls(inputs=inputs, outputs=[rng_after, y.astype(dtype)], ndim_supp=core + 1)
         return op(P, first, emission, rng)
 
@@ -150,14 +128,7 @@ class HiddenMarkov(Distribution):
     rv_op = HiddenMarkovRV.rv_op
 
     def __new__(
-        cls,
-        name: str,
-        P: Any,
-        emission: Variable,
-        init_probs: Any = None,
-        *,
-        observed: Any = None,
-        **kwargs: Any,
+        cls, name: str, P: Any, emission: Variable, init_probs: Any = None, *, observed: Any = None, **kwargs: Any
     ) -> Variable:
         """Register the variable."""
         core = _core_ndim(emission)
@@ -168,12 +139,8 @@ class HiddenMarkov(Distribution):
             values = padded(observed)
             gaps = np.isnan(values).reshape(*values.shape[: values.ndim - core], -1)
             if (gaps.any(axis=-1) != gaps.all(axis=-1)).any():
-                raise ConfregError(
-                    "Some steps are only partly missing. Set all of such a step's values to NaN."
-                )
-            if emission.dtype.startswith("int") and not np.array_equal(
-                values, values.round(), equal_nan=True
-            ):
+                raise ConfregError("Some steps are only partly missing. Set all of such a step's values to NaN.")
+            if emission.dtype.startswith("int") and not np.array_equal(values, values.round(), equal_nan=True):
                 raise ConfregError("The emission is discrete, but some observations are not whole numbers.")
             # As a tensor, gaps are left to us; as an array, PyMC would make a parameter of each.
             observed = pt.constant(values) if gaps.any() else values
@@ -184,13 +151,7 @@ class HiddenMarkov(Distribution):
 
     @classmethod
     def dist(
-        cls,
-        P: Any,
-        emission: Variable,
-        init_probs: Any = None,
-        *,
-        shape: Any = None,
-        dtype: str | None = None,
+        cls, P: Any, emission: Variable, init_probs: Any = None, *, shape: Any = None, dtype: str | None = None
     ) -> Variable:
         """Make an unnamed variable. Without ``shape``, it serves for ``pm.logp`` of any length."""
         core = _core_ndim(emission)
@@ -211,16 +172,10 @@ class HiddenMarkov(Distribution):
         else:
             first = as_tensor(init_probs)
         for name, law in (("Each row of P", P), ("init_probs", first)):
-            if isinstance(law, Constant) and (
-                (law.data < 0).any() or abs(law.data.sum(-1) - 1).max() > _ROW_TOLERANCE
-            ):
-                raise ConfregError(
-                    f"{name} must be probabilities that sum to 1; the sums are {law.data.sum(-1)}."
-                )
+            if isinstance(law, Constant) and ((law.data < 0).any() or abs(law.data.sum(-1) - 1).max() > _ROW_TOLERANCE):
+                raise ConfregError(f"{name} must be probabilities that sum to 1; the sums are {law.data.sum(-1)}.")
         if shape is None:
-            size = pt.broadcast_shape(
-                tuple(P.shape)[:-2], tuple(emission.shape)[: -1 - core], (1,), arrays_are_shapes=True
-            )
+            size = pt.broadcast_shape(P[..., 0, 0], emission[(..., *[0] * (core + 1))], pt.zeros(1))
         else:
             shape = tuple(shape) if np.iterable(shape) and getattr(shape, "ndim", 1) else (shape,)
             size = shape[: len(shape) - core]
@@ -229,9 +184,7 @@ class HiddenMarkov(Distribution):
 
 def _core_ndim(emission: Any) -> int:
     if not (isinstance(emission, Variable) and emission.owner and hasattr(emission.owner.op, "ndim_supp")):
-        raise ConfregError(
-            "emission must be a distribution made with .dist(), such as pm.Normal.dist(mu, sigma)."
-        )
+        raise ConfregError("emission must be a distribution made with .dist(), such as pm.Normal.dist(mu, sigma).")
     return emission.owner.op.ndim_supp
 
 
@@ -241,13 +194,9 @@ def padded(observed: Any) -> Array:
         sequences = [as_floats(sequence) for sequence in observed]
         longest = max(map(len, sequences), default=0)
         observed = [np.concatenate([s, np.full((longest - len(s), *s.shape[1:]), np.nan)]) for s in sequences]
-    values = (
-        observed.to_numpy(dtype=float, na_value=np.nan) if hasattr(observed, "iloc") else as_floats(observed)
-    )
+    values = observed.to_numpy(dtype=float, na_value=np.nan) if hasattr(observed, "iloc") else as_floats(observed)
     if not values.ndim or not values.size or np.isinf(values).any():
-        raise ConfregError(
-            "The observations must be a sequence of finite numbers, with NaN where one is missing."
-        )
+        raise ConfregError("The observations must be a sequence of finite numbers, with NaN where one is missing.")
     return values
 
 
@@ -255,9 +204,8 @@ def log_likelihoods(emission: Variable, value: Variable) -> Variable:
     """Return the log-density of each observation in each state, (..., time, state); 0 where it is missing."""
     core = emission.owner.op.ndim_supp
     value = pt.expand_dims(value, -1 - core)
-    batches = (tuple(x.shape)[: x.ndim - core] for x in (value, emission))
     if emission.broadcastable[-2 - core]:
-        emission = change_dist_size(emission, pt.broadcast_shape(*batches, arrays_are_shapes=True))
+        emission = change_dist_size(emission, pt.broadcast_shape(*(x[(..., *[0] * core)] for x in (value, emission))))
     if not value.dtype.startswith("float"):
         return pm.logp(emission, value, warn_rvs=False)
     # A gap gets a harmless value, since a NaN would reach the gradient even through the unused branch.
@@ -268,13 +216,7 @@ def log_likelihoods(emission: Variable, value: Variable) -> Variable:
 
 @_logprob.register(HiddenMarkovRV)
 def _logp(
-    op: HiddenMarkovRV,
-    values: list[Variable],
-    P: Variable,
-    first: Variable,
-    emission: Variable,
-    *_: Any,
-    **__: Any,
+    op: HiddenMarkovRV, values: list[Variable], P: Variable, first: Variable, emission: Variable, *_: Any, **__: Any
 ) -> Variable:
     log_lik = log_likelihoods(emission, values[0])
     batch = tuple(log_lik.shape)[:-2]
@@ -283,9 +225,7 @@ def _logp(
         own = tuple(x.shape)[-core:]
         if all(x.broadcastable[:-core]):
             return x.squeeze(tuple(range(x.ndim - core)))[None]
-        return pt.specify_shape(
-            pt.broadcast_to(x, (*batch, *own)).reshape((-1, *own)), (None, *x.type.shape[-core:])
-        )
+        return pt.specify_shape(pt.broadcast_to(x, (*batch, *own)).reshape((-1, *own)), (None, *x.type.shape[-core:]))
 
     total = ForwardBackward()(stacked(log_lik, 2), stacked(P, 3), stacked(first, 1))[0].reshape(batch)
     sums = [abs(law.sum(-1) - 1) < _ROW_TOLERANCE for law in (P, first)]

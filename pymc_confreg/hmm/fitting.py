@@ -56,9 +56,7 @@ def fit(
     check_choice("emission", emission, ("normal", "poisson"))
     n_states, seed = check_count("n_states", n_states, least=2), read_seed(random_seed)
     if n_states > MAX_STATES:
-        raise LimitError(
-            f"fit takes up to {MAX_STATES} states. For more, write a model with cr.HiddenMarkov."
-        )
+        raise LimitError(f"fit takes up to {MAX_STATES} states. For more, write a model with cr.HiddenMarkov.")
     values, labels = _read(y)
     seen = values[~np.isnan(values)]
     if emission == "poisson" and ((seen < 0).any() or (seen != seen.round()).any()):
@@ -75,8 +73,7 @@ def fit(
     options = {"chains": 4, "nuts_sampler": "nutpie", "compile_kwargs": {"jitter_rvs": set()}} | sample_kwargs
     idata = pm.sample(model=plain, initvals=start, random_seed=seed, **options)
     stamps = {
-        dim: index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
-        for dim, index in labels.items()
+        dim: index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index for dim, index in labels.items()
     }
     idata["observed_data"] = xr.DataTree(xr.Dataset({"y": (list(labels), values)}, stamps))
     return idata, _build(values, labels, n_states, emission)
@@ -96,17 +93,13 @@ def _read(y: Any) -> tuple[Array, dict[str, pd.Index]]:
         return values, {str(dim): as_index(y.get_index(dim)) for dim in y.dims}
     if isinstance(y, pd.Series):
         return values, {str(y.index.name or "time"): as_index(y.index)}
-    return values, dict(
-        zip(["sequence", "time"][-values.ndim :], map(pd.RangeIndex, values.shape), strict=True)
-    )
+    return values, dict(zip(["sequence", "time"][-values.ndim :], map(pd.RangeIndex, values.shape), strict=True))
 
 
 def _build(values: Array, labels: dict[str, Any], n_states: int, emission: str) -> pm.Model:
     low, high = np.nanmin(values), np.nanmax(values)
     rising = pm.distributions.transforms.ordered
-    with pm.Model(
-        coords={"state": range(n_states), "next_state": range(n_states), **labels}, model=None
-    ) as model:
+    with pm.Model(coords={"state": range(n_states), "next_state": range(n_states), **labels}, model=None) as model:
         P = pm.Dirichlet("P", np.ones((n_states, n_states)), dims=("state", "next_state"))
         if emission == "normal":
             mu = pm.Normal("mu", (low + high) / 2, high - low, dims="state", transform=rising)
@@ -139,16 +132,12 @@ def _best_start(sequences: Array, n_states: int, emission: str, rng: np.random.G
         for i, mean in enumerate(means)
     ]
     for rounds, kept in ((15, 4), (100, 1)):
-        runs = sorted((_em(sequences, *run[1:], emission, rounds) for run in runs), key=lambda run: -run[0])[
-            :kept
-        ]
+        runs = sorted((_em(sequences, *run[1:], emission, rounds) for run in runs), key=lambda run: -run[0])[:kept]
     _, P, mean, sd = runs[0]
     order = np.argsort(mean)
     start = {"P": P[np.ix_(order, order)]}
     mean = mean[order] + 0.01 * sd * np.arange(1, n_states + 1)
-    return start | (
-        {"mu": mean, "precision": sd**-2, "b": 2 * sd**2} if emission == "normal" else {"rate": mean}
-    )
+    return start | ({"mu": mean, "precision": sd**-2, "b": 2 * sd**2} if emission == "normal" else {"rate": mean})
 
 
 def _em(

@@ -46,9 +46,7 @@ class _Walk(ops.Operation):
 
     def __call__(self, start: Array, running: Array, uniforms: Array) -> Array:
         batch, lanes = uniforms.shape[:-2], uniforms.shape[-1]
-        arrays = [
-            _by_sequence(x, batch, core, lanes) for x, core in ((start, 0), (running, 3), (uniforms, 1))
-        ]
+        arrays = [_by_sequence(x, batch, core, lanes) for x, core in ((start, 0), (running, 3), (uniforms, 1))]
         states = np.empty(arrays[-1].shape)
         _walk(*arrays, states)
         return states.reshape(uniforms.shape)
@@ -105,9 +103,7 @@ def _states(start: Value, P: Value, steps: int) -> Value:
     every_axis = tuple(range(len(P.shape)))
     running = apply(ops.Accumulate(np.add, every_axis[-1]), P)
     row_error = elementwise(np.abs, running.take(slice(-1, None)) - 1)
-    sound = elementwise(
-        np.logical_and, elementwise(np.greater_equal, P, 0), elementwise(np.less, row_error, 1e-3)
-    )
+    sound = elementwise(np.logical_and, elementwise(np.greater_equal, P, 0), elementwise(np.less, row_error, 1e-3))
     start = guard(start, apply(ops.Reduce(np.logical_and, every_axis), sound))
     return apply(_Walk(), start, running / running.take(slice(-1, None)), uniform((*start.shape, steps)))
 
@@ -121,9 +117,7 @@ def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Continuatio
         picked = _by_state(ahead.operand(lower(parameter), axis), states)
         symbols.append(pt.tensor(dtype=parameter.dtype, shape=picked.shape))
         lower.known[symbols[-1]] = picked
-    return lower(
-        op(*symbols, size=states.shape, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1]
-    )
+    return lower(op(*symbols, size=states.shape, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1])
 
 
 @continue_series.register
@@ -168,13 +162,8 @@ def from_state(
     check_cells(steps := check_count("steps", steps))
     idata, model = open_trace(idata), pm.modelcontext(model)
     variable, posterior = find_variable(model, var_name), read_posterior(idata)
-    posterior = (
-        posterior if posterior is None else aligned_draws(variable.owner.op, variable, model, posterior)
-    )
-    bound, (matrices, _, emission) = (
-        BoundModel(model, posterior, (), keep_observed=True),
-        variable.owner.inputs[:3],
-    )
+    posterior = posterior if posterior is None else aligned_draws(variable.owner.op, variable, model, posterior)
+    bound, (matrices, _, emission) = (BoundModel(model, posterior, (), keep_observed=True), variable.owner.inputs[:3])
     P, name = bound.lower(matrices), variable.name
     *batch, _, n_states = bound.lower(emission).shape[: matrices.ndim - 1]
     if check_count("state", state, least=0) >= n_states:
@@ -182,9 +171,7 @@ def from_state(
 
     def no_covariates(value: Value, axis: int) -> None:
         if value in bound.variables:
-            raise ModelError(
-                f"{value.name!r} varies in time. Use cr.from_pymc with steps= and data= instead."
-            )
+            raise ModelError(f"{value.name!r} varies in time. Use cr.from_pymc with steps= and data= instead.")
 
     ahead, start = Continuation(steps + 1, no_covariates), constant(np.full(batch, float(state)))
     ahead.owners.append(name)

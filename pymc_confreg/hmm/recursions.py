@@ -22,15 +22,7 @@ def forward_backward(log_lik: Array, P: Array, first: Array) -> tuple[Array, Arr
     total, filtered, smoothed = np.empty(n), np.empty(log_lik.shape), np.zeros(log_lik.shape)
     d_P, d_first = np.zeros((n, P.shape[1], P.shape[2], P.shape[3])), np.zeros((n, first.shape[1]))
     for i in range(n):
-        arrays = (
-            log_lik[i],
-            P[i % len(P)],
-            first[i % len(first)],
-            filtered[i],
-            smoothed[i],
-            d_P[i],
-            d_first[i],
-        )
+        arrays = (log_lik[i], P[i % len(P)], first[i % len(first)], filtered[i], smoothed[i], d_P[i], d_first[i])
         total[i] = _scaled(*arrays)
         if np.isnan(total[i]):
             total[i] = _in_logs(*arrays)
@@ -164,9 +156,7 @@ def sample_backward(log_lik: Array, P: Array, first: Array, gumbels: Array) -> A
     for t in range(n - 1, -1, -1):
         best = -np.inf
         for i in range(k):
-            score = (
-                joint[t, i] + gumbels[t, i] + (log_P[(t + 1) % len(P), i, path[t + 1]] if t + 1 < n else 0.0)
-            )
+            score = joint[t, i] + gumbels[t, i] + (log_P[(t + 1) % len(P), i, path[t + 1]] if t + 1 < n else 0.0)
             if score > best:
                 best, path[t] = score, i
     return path

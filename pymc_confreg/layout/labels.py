@@ -36,9 +36,7 @@ def positions(wanted: pd.Index, available: pd.Index, dim: str) -> Array:
         return positions(wanted, available.to_period(wanted.freq), dim)
     if isinstance(wanted, pd.DatetimeIndex) and isinstance(available, pd.PeriodIndex):
         wanted = wanted.to_period(available.freq)
-    if "f" in (wanted.dtype.kind, available.dtype.kind) and {wanted.dtype.kind, available.dtype.kind} <= {
-        *"iuf"
-    }:
+    if "f" in (wanted.dtype.kind, available.dtype.kind) and {wanted.dtype.kind, available.dtype.kind} <= {*"iuf"}:
         # 0.1 * 3 and 0.3 are one label, as are a float32 and its float64.
         order = np.argsort(available.to_numpy())
         ordered = pd.Index(available.to_numpy(dtype=float)[order])

@@ -21,14 +21,10 @@ def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array
     given = _by_variable(layout, paths)
     absent = [name for name in layout.names if name not in given]
     if absent and (not partial or len(absent) == len(layout.names)):
-        raise ConfregError(
-            f"The paths lack {listing(absent)}. Pass a Dataset or mapping with {listing(layout.names)}."
-        )
+        raise ConfregError(f"The paths lack {listing(absent)}. Pass a Dataset or mapping with {listing(layout.names)}.")
     names = [name for name in layout.names if name in given]
     arrays = [_align(layout, name, _label(layout, name, given[name], partial), partial) for name in names]
-    corners = [
-        a.isel(dict.fromkeys(layout.dims(n), 0), drop=True) for n, a in zip(names, arrays, strict=True)
-    ]
+    corners = [a.isel(dict.fromkeys(layout.dims(n), 0), drop=True) for n, a in zip(names, arrays, strict=True)]
     counter = xr.broadcast(*xr.align(*corners, join="exact"))[0]
     values = np.full((layout.size, counter.size), np.nan)
     for name, array in zip(names, arrays, strict=True):
@@ -51,9 +47,7 @@ def read_limits(layout: Layout, limits: Any, default: float, what: str) -> Array
     if isinstance(limits, Mapping) or is_named:
         unknown = [name for name in limits if name not in layout.names]
         if unknown:
-            raise ConfregError(
-                f"{what} names {listing(unknown)}, but the variables are {listing(layout.names)}."
-            )
+            raise ConfregError(f"{what} names {listing(unknown)}, but the variables are {listing(layout.names)}.")
     else:
         limits = dict.fromkeys(layout.names, limits)
     for name in limits:
@@ -85,9 +79,7 @@ def _limit(layout: Layout, name: str, limit: Any, what: str) -> Array:
             )
         limit = xr.DataArray(limit, dims=fitting)
     if not set(limit.dims) <= set(dims):
-        raise ConfregError(
-            f"{what} has dims {listing(limit.dims)}, but {name!r} has {listing(dims)}. Rename them."
-        )
+        raise ConfregError(f"{what} has dims {listing(limit.dims)}, but {name!r} has {listing(dims)}. Rename them.")
     return _align(layout, name, limit, False).broadcast_like(layout.outputs[name]).transpose(*dims).values
 
 
@@ -111,9 +103,7 @@ def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
     if isinstance(path, xr.DataArray):
         path = path.expand_dims([dim for dim in dims if dim in path.coords and dim not in path.dims])
         if not set(dims) <= set(path.dims):
-            raise ConfregError(
-                f"{name!r} needs dims {listing(dims)}; it has {listing(path.dims)}. Rename them."
-            )
+            raise ConfregError(f"{name!r} needs dims {listing(dims)}; it has {listing(path.dims)}. Rename them.")
         return path
     values = as_floats(path)
     extra = values.ndim - len(dims)
@@ -140,9 +130,7 @@ def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> 
     if table.ndim > len(free) > 0 and dims == [None, None]:
         fitting = [i for i, axis in enumerate(axes) if len(axis) == len(layout.labels(free[0]))]
         if len(fitting) != 1:
-            raise ConfregError(
-                f"Cannot tell which axis of the table is {free[0]!r}. Give that axis its name."
-            )
+            raise ConfregError(f"Cannot tell which axis of the table is {free[0]!r}. Give that axis its name.")
         dims[fitting[0]] = free[0]
     left = iter([dim for dim in free if dim not in dims] + ["sample", "sample_1"])
     dims = [dim or next(left) for dim in dims]
@@ -160,9 +148,7 @@ def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.
         elif size == len(wanted) or (partial and size < len(wanted) and dim == layout.time_dim(name)):
             found = np.where(np.arange(len(wanted)) < size, np.arange(len(wanted)), -1)
         else:
-            raise ConfregError(
-                f"{name!r} needs {len(wanted)} values along {dim!r}; got {size}. Label or trim them."
-            )
+            raise ConfregError(f"{name!r} needs {len(wanted)} values along {dim!r}; got {size}. Label or trim them.")
         if not size or (not partial and (found < 0).any()):
             raise ConfregError(
                 f"{name!r} lacks the labels {listing(wanted[found < 0])} of {dim!r}. Give every label, or, "

@@ -98,9 +98,7 @@ def _go_back(
             put(noise, (0, i), get(record.innovation, (k, i)) if i < d else get(xi, i - d))
         for j in range(n, width):
             for lane in range(WIDTH):
-                noise[0, j, lane] = (
-                    scale[lane] * rng.standard_normal() if is_sample and span[1, lane] > 0 else 0.0
-                )
+                noise[0, j, lane] = scale[lane] * rng.standard_normal() if is_sample and span[1, lane] > 0 else 0.0
         for i in range(n - 1, -1, -1):
             reflect(noise, 0, reflections, i)
         while True:
@@ -132,9 +130,7 @@ def _go_back(
             _covariance(rows, m, n + m, reflections, spread, scratch, result)
             for i in range(m):
                 for j in range(m):
-                    put(
-                        spread, (i, j), where_positive(get(span, 1), get(result, (i, j)), get(spread, (i, j)))
-                    )
+                    put(spread, (i, j), where_positive(get(span, 1), get(result, (i, j)), get(spread, (i, j))))
 
 
 @kernel

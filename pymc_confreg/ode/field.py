@@ -46,11 +46,7 @@ class Field:
     """Traces ``f`` once. ``shape_of(name)`` gives the shape of a parameter that it asks for."""
 
     def __init__(
-        self,
-        f: Callable[..., Any],
-        y_shape: tuple[int, ...],
-        names: list[str],
-        shape_of: Callable[[str], Any],
+        self, f: Callable[..., Any], y_shape: tuple[int, ...], names: list[str], shape_of: Callable[[str], Any]
     ) -> None:
         if len(y_shape) > 1 or y_shape == (0,):
             raise ConfregError(
@@ -60,16 +56,12 @@ class Field:
         if self.d > MAX_DIMENSION:
             raise LimitError(f"An ODE may have up to {MAX_DIMENSION} states; this has {self.d}.")
         self.y, self.t = pt.tensor(shape=(self.d,), dtype="float64"), pt.dscalar()
-        p = Parameters(
-            names, lambda name: pt.tensor(shape=shape_of(name), dtype="float64"), "params or the trace"
-        )
+        p = Parameters(names, lambda name: pt.tensor(shape=shape_of(name), dtype="float64"), "params or the trace")
         rate = as_tensor(f(self.y, self.t, p)).astype("float64").flatten()
         self.names, self.parameters = list(p.used), list(p.used.values())
         self.inputs = [self.y, self.t, *self.parameters]
         self.sizes = [int(np.prod(variable.type.shape)) for variable in self.inputs]
-        if strays := [
-            v for v in graph_inputs([rate]) if v not in self.inputs and not isinstance(v, Constant)
-        ]:
+        if strays := [v for v in graph_inputs([rate]) if v not in self.inputs and not isinstance(v, Constant)]:
             named = listing([v.name for v in strays if v.name] or ["a random variable"])
             raise ModelError(f"f uses {named} directly. Pass it in params, and read it as p[name].")
         given = Lowering(self._placeholders())(rate).shape
@@ -82,9 +74,14 @@ class Field:
 
     def _along(self, value: Variable, inputs: list[Variable], directions: list[Variable]) -> Variable:
         """Differentiate in a direction."""
-        return pushforward(
-            value, inputs, directions, disconnected_outputs="ignore", return_disconnected="zero"
+        # Through one vector: given several inputs, PyTensor 3.4's pushforward silently drops terms, as in (a − b x) y.
+        point, direction = (pt.concatenate([v.flatten() for v in variables]) for variables in (inputs, directions))
+        vector = pt.tensor(shape=(sum(int(np.prod(v.type.shape)) for v in inputs),), dtype="float64")
+        packed = graph_replace(value, _unpacked(vector, inputs), strict=False)
+        slope = pushforward(
+            packed, vector, pt.specify_shape(direction, vector.type.shape), disconnected_outputs="ignore"
         )
+        return graph_replace(slope, {vector: pt.specify_shape(point, vector.type.shape)}, strict=False)
 
     def taylor(self, y0: Value, t0: float, parameters: list[Value], order: int) -> Value:
         """Lower the solution's derivatives at the start, shaped (order + 1, d)."""
@@ -93,9 +90,7 @@ class Field:
         for _ in range(order - 1):
             derivative = self._along(derivatives[-1], [self.y, self.t], [direction, pt.ones((), "float64")])
             derivatives.append(graph_replace(derivative, {direction: self.rate}, strict=False))
-        lower = Lowering(
-            dict(zip(self.inputs, [y0.reshape([self.d]), constant(t0), *parameters], strict=True))
-        )
+        lower = Lowering(dict(zip(self.inputs, [y0.reshape([self.d]), constant(t0), *parameters], strict=True)))
         return join([lower(derivative).expand(0) for derivative in derivatives], 0)
 
     def step(self, width: int, by_parameters: bool) -> "Step":
@@ -114,9 +109,7 @@ class Field:
         given = self._placeholders()
         primal = Lowering(given)
         columns = [primal(self.rate)]
-        columns += [
-            Lowering(primal.known | {v: constant(part) for v, part in unit.items()})(slope) for unit in units
-        ]
+        columns += [Lowering(primal.known | {v: constant(part) for v, part in unit.items()})(slope) for unit in units]
         program, shapes = Program(list(given.values()), columns), [value.shape for value in given.values()]
         try:
             return Step(unroll(program, shapes, width, _MOST_STATEMENTS, sparse=True))
@@ -144,9 +137,7 @@ class Step:
         packed, direction = pt.dvector(), pt.dvector()
         pieces = _unpacked(packed, inputs) | _unpacked(direction, directions)
         outputs = graph_replace([rate, slope], pieces, strict=False)
-        compiled = pytensor.function(
-            [packed, direction], outputs, mode="NUMBA", on_unused_input="ignore"
-        ).vm.jit_fn
+        compiled = pytensor.function([packed, direction], outputs, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
 
         def step(work: Any) -> None:
             values, unit = np.empty(n_in), np.zeros(n_columns)

@@ -125,13 +125,7 @@ def _stack(moved: Array, jacobian: Array, at_end: Array, h: Array, noise_sd: Arr
 
 @kernel
 def _local_error(
-    matrix: Array,
-    predicted: Array,
-    rate: Array,
-    mean: Array,
-    settings: Settings,
-    noise_sd: Array,
-    error: Array,
+    matrix: Array, predicted: Array, rate: Array, mean: Array, settings: Settings, noise_sd: Array, error: Array
 ) -> None:
     """Find the squared error in units of the tolerance, and rescale this step's noise to explain its residual."""
     n, d = len(matrix), len(noise_sd)
@@ -146,9 +140,7 @@ def _local_error(
         surprise += residual * residual / of_residual
         squared += residual * residual / of_residual * of_y / (tolerance * tolerance)
     put(error, 0, squared * ((m / d) ** 2 / d))
-    scale = (
-        sqrt(surprise * (1 / d) + 1e-100) if settings.diffusion == 0 else settings.diffusion**0.5 + full(0.0)
-    )
+    scale = sqrt(surprise * (1 / d) + 1e-100) if settings.diffusion == 0 else settings.diffusion**0.5 + full(0.0)
     for a in range(d):
         put(noise_sd, a, get(noise_sd, a) * scale)
     for r in range(n):
@@ -252,9 +244,7 @@ def run_filter(
         for lane in range(WIDTH):
             reached = t[lane] + wanted[lane] if is_adaptive else settings.t0 + (k + 1) * settings.dt
             reached = (
-                settings.end
-                if settings.end - reached < (0.1 if is_adaptive else 1e-6) * wanted[lane]
-                else reached
+                settings.end if settings.end - reached < (0.1 if is_adaptive else 1e-6) * wanted[lane] else reached
             )
             work[d, lane], h[0, lane] = reached, reached - t[lane] if going[lane] else duration
             span[0, lane], span[1, lane] = t[lane], h[0, lane] * going[lane]
@@ -298,6 +288,4 @@ def run_filter(
     if is_adaptive:
         return k, 1 + 0 * surprise
     # On a fixed grid one diffusion serves all steps, and its maximum-likelihood value just rescales the sds.
-    return k, np.sqrt(
-        surprise / max(k * d, 1) if settings.diffusion == 0 else settings.diffusion + 0 * surprise
-    )
+    return k, np.sqrt(surprise / max(k * d, 1) if settings.diffusion == 0 else settings.diffusion + 0 * surprise)

@@ -58,9 +58,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 def get(_: Any, array: Any, index: Any) -> Any:
     """Load the lanes at an index of a contiguous array."""
     assert array.layout == "C"
-    return _lanes(array, index), lambda c, builder, s, a: builder.load(
-        _address(c, builder, s, a), align=8, typ=_VECTOR
-    )
+    return _lanes(array, index), lambda c, builder, s, a: builder.load(_address(c, builder, s, a), align=8, typ=_VECTOR)
 
 
 @intrinsic
@@ -69,9 +67,7 @@ def put(_: Any, array: Any, index: Any, value: Any) -> Any:
     assert array.layout == "C"
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(
-            _as_vector(builder, arguments[2]), _address(context, builder, signature, arguments), align=8
-        )
+        builder.store(_as_vector(builder, arguments[2]), _address(context, builder, signature, arguments), align=8)
 
     return types.void(array, index, value), generate
 

@@ -58,18 +58,10 @@ class Filter(ops.Operation):
         d, tiles = taylor.shape[1], math.ceil(lanes / WIDTH)
         index = np.minimum(np.arange(tiles * WIDTH), lanes - 1).reshape(tiles, WIDTH)
         inputs = (taylor.reshape(-1, taylor.shape[-1]), parameters)
-        tiled = [
-            np.array(np.moveaxis(ops.spread(x, lanes)[:, index], 1, 0), float, order="C") for x in inputs
-        ]
+        tiled = [np.array(np.moveaxis(ops.spread(x, lanes)[:, index], 1, 0), float, order="C") for x in inputs]
         results = np.empty((tiles, len(self.times), d, WIDTH)), np.zeros((tiles, n_covariances, d, d, WIDTH))
         solve_lanes(
-            self.step.c_function.address,
-            *tiled,
-            *noise_tables(self.order),
-            self.settings,
-            self.times,
-            rng,
-            *results,
+            self.step.c_function.address, *tiled, *noise_tables(self.order), self.settings, self.times, rng, *results
         )
         return [np.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], tiles * WIDTH)[..., :lanes] for x in results]
 
@@ -100,9 +92,7 @@ class Problem:
         given, order = dict(params or {}), int(order)
         names = [*given, *(name for name in code.p if name not in given)]
         self.p = Parameters(
-            names,
-            lambda name: as_tensor(given[name]) if name in given else code.p[name],
-            "params or the trace",
+            names, lambda name: as_tensor(given[name]) if name in given else code.p[name], "params or the trace"
         )
         start = code.lower(as_tensor(y0(self.p) if callable(y0) else y0))
         field = Field(f, start.shape, names, lambda name: code.lower(self.p[name]).shape)
@@ -116,14 +106,7 @@ class Problem:
             )
         is_ek1 = check_choice("method", method, ("ek1", "ek0")) == "ek1"
         settings = Settings(
-            t0,
-            float(self.times[-1]),
-            float(dt or 0),
-            float(rtol),
-            float(atol),
-            float(diffusion or 0),
-            is_ek1,
-            most,
+            t0, float(self.times[-1]), float(dt or 0), float(rtol), float(atol), float(diffusion or 0), is_ek1, most
         )
         parameters = [code.lower(self.p[name]) for name in field.names]
         self.filter = Filter(field.step(WIDTH, by_parameters=False), settings, order, self.times)

@@ -85,9 +85,7 @@ class _Nodes(Simulator):
         self.points = np.empty((0, 0))
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
-        pieces = np.split(
-            self.points[index].T, np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes])
-        )
+        pieces = np.split(self.points[index].T, np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes]))
         inputs = [piece.reshape(*shape, -1) for piece, shape in zip(pieces, self.shapes, strict=False)]
         inputs += [np.moveaxis(table[index % len(table)], 0, -1) for table in self.tables]
         moments = self.filter.moments(len(index), *self.program(inputs, rng, len(index)))
@@ -112,12 +110,7 @@ class _Mixture:
         offsets = means - mean[..., None]
         model = (offsets * shares) @ offsets.swapaxes(1, 2)
         return cls(
-            weights.sum(),
-            mean,
-            covariances @ shares,
-            model,
-            len(weights),
-            [(weights, means, covariances)] * keep,
+            weights.sum(), mean, covariances @ shares, model, len(weights), [(weights, means, covariances)] * keep
         )
 
     def __add__(self, other: "_Mixture") -> "_Mixture":
@@ -149,20 +142,14 @@ class _Quadrature:
         layout, keep, n = self.layout, self.keep, len(points) - first
         weight = np.ones(n) if weights is None else weights
         if keep and len(points) * layout.size > MAX_COMPONENT_VALUES:
-            raise LimitError(
-                "The components would take over 2 GB. Ask for fewer times or nodes, or components=False."
-            )
+            raise LimitError("The components would take over 2 GB. Ask for fewer times or nodes, or components=False.")
 
         def reduce(values: Array, numbers: Array) -> _Mixture:
-            means, covariances = (
-                values[layout.rows[name]].reshape(*layout.shapes[name], -1) for name in layout.names
-            )
+            means, covariances = (values[layout.rows[name]].reshape(*layout.shapes[name], -1) for name in layout.names)
             return _Mixture.of(weight[numbers], means, covariances, keep)
 
         self.nodes.points = points
-        batch = Batch(
-            self.nodes, layout, read_seed(self.seeds), Purpose.SIMULATE, n, np.arange(first, len(points))
-        )
+        batch = Batch(self.nodes, layout, read_seed(self.seeds), Purpose.SIMULATE, n, np.arange(first, len(points)))
         with self.runner.map(batch, reduce) as blocks:
             return sum(blocks, next(blocks))
 
@@ -181,9 +168,7 @@ class _Quadrature:
     def refined_gauss_hermite(self, tolerance: float) -> tuple[_Mixture, float] | None:
         """Refine until two changes in a row are small; None if that does not happen soon."""
         previous, errors = None, [np.inf]
-        for per_axis in itertools.takewhile(
-            lambda n: n**self.nodes.dimension <= 4000, (3, 4, 6, 9, 14, 21, 32)
-        ):
+        for per_axis in itertools.takewhile(lambda n: n**self.nodes.dimension <= 4000, (3, 4, 6, 9, 14, 21, 32)):
             current = self.gauss_hermite(per_axis)
             errors.append(np.abs(current.relative(previous)).max() if previous else np.inf)
             if errors[-1] < tolerance / 2 and errors[-2] < 5 * tolerance:
@@ -199,8 +184,7 @@ class _Quadrature:
         engines = [qmc.Sobol(max(dimension, 1), rng=rng) for rng in self.seeds.spawn(_REPLICATES)]
         for size in sizes:
             more = [
-                self.mixture(special.ndtri(e.random(size - e.num_generated) + 2.0**-31)[:, :dimension])
-                for e in engines
+                self.mixture(special.ndtri(e.random(size - e.num_generated) + 2.0**-31)[:, :dimension]) for e in engines
             ]
             parts = [a + b for a, b in zip(parts, more, strict=True)] if parts else more
             total, error = _pooled(parts)
@@ -221,9 +205,7 @@ def _pooled(parts: list[_Mixture]) -> tuple[_Mixture, float]:
     total = sum(parts[1:], parts[0])
     if len(parts) < 2:
         return total, np.nan
-    return total, 2 * float(np.std([total.relative(part) for part in parts], axis=0, ddof=1).max()) / len(
-        parts
-    ) ** 0.5
+    return total, 2 * float(np.std([total.relative(part) for part in parts], axis=0, ddof=1).max()) / len(parts) ** 0.5
 
 
 def _check_nodes(count: int) -> None:
@@ -295,18 +277,7 @@ def propagate(
     _check_nodes(0 if n_nodes is None else (n_nodes := check_count("n_nodes", n_nodes)))
     code = _ByInversion(read_posterior(open_trace(idata)))
     problem = Problem(
-        code,
-        f,
-        y0,
-        times,
-        t0,
-        params,
-        order=order,
-        dt=dt,
-        rtol=rtol,
-        atol=atol,
-        method=method,
-        diffusion=diffusion,
+        code, f, y0, times, t0, params, order=order, dt=dt, rtol=rtol, atol=atol, method=method, diffusion=diffusion
     )
     nodes = _Nodes(problem, coords)
     quadrature = _Quadrature(nodes, Runner(cores, executor, progressbar), read_seed(random_seed), components)
@@ -330,10 +301,7 @@ def propagate(
     elif rule == "sobol":
         found = quadrature.sobol(iter([1 << max(0, ((n_nodes or 4096) - 1).bit_length() - 3)]), tolerance)
     else:
-        rule, found = (
-            "gauss-hermite",
-            quadrature.refined_gauss_hermite(tolerance) if nodes.is_smooth else None,
-        )
+        rule, found = ("gauss-hermite", quadrature.refined_gauss_hermite(tolerance) if nodes.is_smooth else None)
         if found is None:
             sizes = (1 << power for power in range(7, (_AUTO_NODES // _REPLICATES).bit_length()))
             rule, found = "sobol" if nodes.is_smooth else "draws", quadrature.sobol(sizes, tolerance)
@@ -343,9 +311,7 @@ def propagate(
             "The solve fails at some values of the inputs: the solution blows up, or needs too many steps. It then has "
             "no mean. Narrow the inputs or shorten the time, or use cr.from_ode, which counts such solves as outside."
         )
-    return _labelled(mixture, nodes.outputs).assign_attrs(
-        rule=rule, n_nodes=mixture.count, error_estimate=error
-    )
+    return _labelled(mixture, nodes.outputs).assign_attrs(rule=rule, n_nodes=mixture.count, error_estimate=error)
 
 
 def _labelled(mixture: _Mixture, outputs: xr.Dataset) -> xr.Dataset:
@@ -362,8 +328,5 @@ def _labelled(mixture: _Mixture, outputs: xr.Dataset) -> xr.Dataset:
             np.moveaxis(np.concatenate(x, -1), -1, 0) for x in zip(*mixture.components, strict=True)
         )
         variables["weight"] = (("node",), weights / weights.sum())
-        variables |= {
-            "component_mean": (("node", *vector), means),
-            "component_cov": (("node", *matrix), covariances),
-        }
+        variables |= {"component_mean": (("node", *vector), means), "component_cov": (("node", *matrix), covariances)}
     return xr.Dataset(variables, outputs.coords)

@@ -37,9 +37,7 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
                 stages[stage, (1 + column) * d + a] = total
 
     @_jit
-    def solve(
-        y0: Array, parameters: Array, t0: float, times: Array, rtol: float, atol: float, max_steps: int
-    ) -> Array:
+    def solve(y0: Array, parameters: Array, t0: float, times: Array, rtol: float, atol: float, max_steps: int) -> Array:
         solution, stages = np.empty((len(times), 1 + n_columns, d)), np.empty((7, size))
         work, z, trial = np.zeros(n_in + (1 + d + n_parameters) * d), np.zeros(size), np.empty(size)
         flat = solution.reshape(len(times), size)
@@ -85,10 +83,7 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
                     weight = (
                         h
                         * x
-                        * (
-                            _DENSE[stage, 0]
-                            + x * (_DENSE[stage, 1] + x * (_DENSE[stage, 2] + x * _DENSE[stage, 3]))
-                        )
+                        * (_DENSE[stage, 0] + x * (_DENSE[stage, 1] + x * (_DENSE[stage, 2] + x * _DENSE[stage, 3])))
                     )
                     for i in range(size):
                         flat[waiting, i] += weight * stages[stage, i]

@@ -79,18 +79,7 @@ def from_ode(
     idata = open_trace(idata)
     code = UserCode(posterior := read_posterior(idata))
     problem = Problem(
-        code,
-        f,
-        y0,
-        times,
-        t0,
-        params,
-        order=order,
-        dt=dt,
-        rtol=rtol,
-        atol=atol,
-        method=method,
-        diffusion=diffusion,
+        code, f, y0, times, t0, params, order=order, dt=dt, rtol=rtol, atol=atol, method=method, diffusion=diffusion
     )
     y = apply(problem.filter, *problem.inputs)
     if noise_sd is not None:
@@ -107,17 +96,9 @@ def from_ode(
                 f"noise_sd must be one sd, or one for each of the {problem.d} states; it has shape {sd.shape}."
             )
         y = y + sd * normal(y.shape)
-    outputs = combine_outputs(
-        {"y": output(y.shape, ["time", "state"], problem.labels(coords), time_dim="time")}
-    )
+    outputs = combine_outputs({"y": output(y.shape, ["time", "state"], problem.labels(coords), time_dim="time")})
     simulator = GraphSimulator({"y": y}, outputs, posterior)
-    steps = (
-        f"fixed steps of {dt:g}, on which it can be far too small"
-        if dt
-        else f"adaptive steps at rtol={rtol:g}"
-    )
-    note = (
-        f"The solver's error follows the ODE filter's model of it ({method.upper()}, order {order}, {steps})."
-    )
+    steps = f"fixed steps of {dt:g}, on which it can be far too small" if dt else f"adaptive steps at rtol={rtol:g}"
+    note = f"The solver's error follows the ODE filter's model of it ({method.upper()}, order {order}, {steps})."
     simulator.assumptions, simulator.block_size = (note, *trace_assumptions(idata)), 512
     return simulator

@@ -37,20 +37,14 @@ def _compiled(step: str | Step, d: int, n_parameters: int, with_gradient: bool) 
     """Compile the solver of a field, given as its source if it has one: only then can it be kept on disk."""
     field = define(step, key=None) if isinstance(step, str) else step.function
     inner = runge_kutta.solver(field, d, n_parameters, (d + n_parameters) * with_gradient)
-    key = (
-        f"{step} {d} {n_parameters} {with_gradient} {source_version(runge_kutta)}"
-        if isinstance(step, str)
-        else None
-    )
+    key = f"{step} {d} {n_parameters} {with_gradient} {source_version(runge_kutta)}" if isinstance(step, str) else None
     return numba.njit(define(_ENTRY, key, inner=inner), nogil=True, **jit_options(cache=key is not None))
 
 
 class Solve(Op):
     """From y0, the parameters and the times to the solution and its sensitivities, (time, column, state)."""
 
-    def __init__(
-        self, step: Step, d: int, n_parameters: int, t0: float, limits: tuple[float, float, int]
-    ) -> None:
+    def __init__(self, step: Step, d: int, n_parameters: int, t0: float, limits: tuple[float, float, int]) -> None:
         self.step, self.d, self.n_parameters, self.t0, self.limits = step, d, n_parameters, t0, limits
 
     def __str__(self) -> str:
@@ -63,9 +57,7 @@ class Solve(Op):
     def make_node(self, y0: Variable, parameters: Variable, times: Variable) -> Apply:
         """Give the solution, and its derivatives by y0 and the parameters."""
         shapes = [(times.type.shape[0], *columns, self.d) for columns in ((), (self.d + self.n_parameters,))]
-        return Apply(
-            self, [y0, parameters, times], [pt.tensor(dtype="float64", shape=shape) for shape in shapes]
-        )
+        return Apply(self, [y0, parameters, times], [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         """Solve."""
@@ -73,9 +65,7 @@ class Solve(Op):
         both = self.compiled(True)(y0, parameters, self.t0, times, *self.limits)
         outputs[0][0], outputs[1][0] = both[:, 0].copy(), both[:, 1:].copy()
 
-    def pullback(
-        self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
-    ) -> list[Variable]:
+    def pullback(self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]) -> list[Variable]:
         """Weigh the sensitivities."""
         if not isinstance(cotangents[1].type, DisconnectedType):
             raise NotImplementedError("cr.ode.solve has first derivatives only.")
@@ -102,9 +92,7 @@ class _Solutions(ops.Operation):
 
     def __call__(self, y0: Array, parameters: Array, times: Array) -> Array:
         op, lanes, run = self.op, ops.widest([y0, parameters, times]), self.op.compiled(False)
-        y0, parameters, times = (
-            np.array(ops.spread(x, lanes).T, float, order="C") for x in (y0, parameters, times)
-        )
+        y0, parameters, times = (np.array(ops.spread(x, lanes).T, float, order="C") for x in (y0, parameters, times))
         read_times(times[0], op.t0)
         solutions = [run(y0[i], parameters[i], op.t0, times[i], *op.limits)[:, 0] for i in range(lanes)]
         return np.moveaxis(np.array(solutions), 0, -1)
@@ -122,9 +110,7 @@ def _later(operation: _Solutions, ahead: Continuation, value: Value, axis: int) 
         raise ahead.refuse(value, "its time is not the first axis of the ODE's solution.")
     if any(source.name for source in ancestors([times])):
         return apply(operation, y0, parameters, ahead(times, 0))
-    return apply(
-        operation, y0, parameters, constant(continue_labels(pd.Index(times.data), ahead.steps, "times"))
-    )
+    return apply(operation, y0, parameters, constant(continue_labels(pd.Index(times.data), ahead.steps, "times")))
 
 
 def solve(
@@ -174,10 +160,7 @@ def solve(
     check_positive(rtol=rtol, atol=atol)
     if check_count("max_steps", max_steps) > MAX_STEPS:
         raise LimitError(f"max_steps may be up to {MAX_STEPS:,}; got {max_steps:,}.")
-    lower, given = (
-        Lowering(),
-        {name: as_tensor(value).astype("float64") for name, value in (params or {}).items()},
-    )
+    lower, given = (Lowering(), {name: as_tensor(value).astype("float64") for name, value in (params or {}).items()})
 
     def shape_of(variable: Variable) -> tuple[int, ...]:
         return (
@@ -194,13 +177,5 @@ def solve(
     field = Field(f, shape_of(y0), list(given), lambda name: shape_of(given[name]))
     n_parameters = sum(field.sizes[2:])
     parameters = pt.concatenate([pt.zeros(0, "float64"), *(given[name].flatten() for name in field.names)])
-    op = Solve(
-        field.step(1, by_parameters=True),
-        field.d,
-        n_parameters,
-        t0,
-        (float(rtol), float(atol), int(max_steps)),
-    )
-    return op(
-        pt.specify_shape(y0.flatten(), (field.d,)), pt.specify_shape(parameters, (n_parameters,)), times
-    )[0]
+    op = Solve(field.step(1, by_parameters=True), field.d, n_parameters, t0, (float(rtol), float(atol), int(max_steps)))
+    return op(pt.specify_shape(y0.flatten(), (field.d,)), pt.specify_shape(parameters, (n_parameters,)), times)[0]

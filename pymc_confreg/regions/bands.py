@@ -32,9 +32,7 @@ def _steadied(design: Design, distance: Array, spread: Array) -> Array:
     track, index = layout.track[order], np.arange(len(order))
     # The window stays centred, so it shrinks at the ends, where shapes change fastest.
     half = np.minimum(
-        reach,
-        np.minimum(index - np.searchsorted(track, track), np.searchsorted(track, track, "right") - 1 - index)
-        + 1,
+        reach, np.minimum(index - np.searchsorted(track, track), np.searchsorted(track, track, "right") - 1 - index) + 1
     )
     start = np.maximum(index - half, np.searchsorted(track, track))
     stop = np.minimum(index + half + 1, np.searchsorted(track, track, "right"))
@@ -82,9 +80,7 @@ def envelope(design: Design) -> Intervals:
 
 def _through_quantiles(design: Design, share: float) -> Intervals:
     median = design.quantile(0.5)
-    return Intervals.around(
-        design, median, median - design.quantile(share), design.quantile(1 - share) - median
-    )
+    return Intervals.around(design, median, median - design.quantile(share), design.quantile(1 - share) - median)
 
 
 def bonferroni(design: Design) -> Intervals:

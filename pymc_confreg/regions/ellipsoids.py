@@ -86,12 +86,8 @@ def ellipsoids(design: Design) -> Ellipsoids:
     deviations = (design.values - design.center[:, None])[cells]
     sd = np.sqrt((deviations**2).mean(axis=2))
     # A flat direction keeps a sliver of width, well above rounding, so that scores stay finite.
-    typical = (np.bincount(layout.track[cells].ravel(), sd.ravel()) / np.bincount(layout.track))[
-        layout.track[cells]
-    ]
-    sd = np.maximum(sd, np.maximum(1e-9 * np.maximum(typical, np.abs(design.center[cells])), 1e-100))[
-        ..., None
-    ]
+    typical = (np.bincount(layout.track[cells].ravel(), sd.ravel()) / np.bincount(layout.track))[layout.track[cells]]
+    sd = np.maximum(sd, np.maximum(1e-9 * np.maximum(typical, np.abs(design.center[cells])), 1e-100))[..., None]
     deviations /= sd
     variances, axes = np.linalg.eigh(deviations @ deviations.swapaxes(1, 2) / design.n)
     lengths = np.sqrt(variances.clip(min=1e-8))[:, None]
@@ -111,9 +107,7 @@ def ellipsoids(design: Design) -> Ellipsoids:
         return by_cell
 
     # The first cell of each step stands for the step.
-    weights = tune(
-        design, region.scores(design.values) * np.isin(np.arange(layout.size), cells[:, 0])[:, None], cost
-    )
+    weights = tune(design, region.scores(design.values) * np.isin(np.arange(layout.size), cells[:, 0])[:, None], cost)
     weights = weights[cells[:, 0], 1][:, None, None]
     return replace(region, root=region.root * weights, whitening=region.whitening / weights)
 

@@ -52,9 +52,7 @@ class Intervals(Region):
         # A side along which nothing was seen borrows a scale from its series, or else its variable.
         typical = np.maximum(below, above).max(axis=1)
         for label in (design.layout.track, design.layout.variable):
-            typical = np.where(
-                typical > 0, typical, (np.bincount(label, typical) / np.bincount(label))[label]
-            )
+            typical = np.where(typical > 0, typical, (np.bincount(label, typical) / np.bincount(label))[label])
         typical = np.where(typical > 0, typical, 1.0)[:, None]
         below, above = (np.where(scale > 0, scale, typical) for scale in (below, above))
         floor, ceiling = _limits(design)
@@ -81,9 +79,7 @@ class Intervals(Region):
         def edge(center: Array, scale: Array, limit: Array) -> Array:
             with np.errstate(invalid="ignore", over="ignore"):
                 free, past_limit = center + reach * scale, center + (reach - self.toll) * scale
-            upper = np.where(
-                np.isinf(scale), np.inf, np.minimum(free, np.maximum(limit[:, None], past_limit))
-            )
+            upper = np.where(np.isinf(scale), np.inf, np.minimum(free, np.maximum(limit[:, None], past_limit)))
             return np.where(self.integer[:, None], np.floor(upper), upper)
 
         lower = 0.0 - edge(-self.center, self.below, -self.floor)
@@ -101,10 +97,7 @@ class Intervals(Region):
         lower, upper = (np.take_along_axis(edge, order, axis=1) for edge in (self.lower, self.upper))
         for i in range(1, lower.shape[1]):
             joins = lower[:, i] <= upper[:, i - 1]
-            lower[joins, i], upper[joins, i] = (
-                lower[joins, i - 1],
-                np.maximum(upper[:, i], upper[:, i - 1])[joins],
-            )
+            lower[joins, i], upper[joins, i] = (lower[joins, i - 1], np.maximum(upper[:, i], upper[:, i - 1])[joins])
             lower[joins, i - 1] = upper[joins, i - 1] = np.nan
         return lower, upper
 
@@ -128,14 +121,7 @@ def _limits(design: Design) -> tuple[Array, Array]:
 
 @kernel
 def _score(
-    values: Array,
-    center: Array,
-    below: Array,
-    above: Array,
-    floor: Array,
-    ceiling: Array,
-    toll: float,
-    scores: Array,
+    values: Array, center: Array, below: Array, above: Array, floor: Array, ceiling: Array, toll: float, scores: Array
 ) -> None:
     for cell in range(len(values)):
         row, target, low, high = values[cell], scores[cell], floor[cell], ceiling[cell]
@@ -143,9 +129,7 @@ def _score(
             middle, down, up = center[cell, i], -1 / below[cell, i], 1 / above[cell, i]
             for j in range(len(row)):
                 distance = row[j] - middle
-                score = distance * (up if distance > 0 else down) + (
-                    toll if (row[j] < low) | (row[j] > high) else 0.0
-                )
+                score = distance * (up if distance > 0 else down) + (toll if (row[j] < low) | (row[j] > high) else 0.0)
                 target[j] = target[j] if (i > 0) & (target[j] < score) else score
 
 

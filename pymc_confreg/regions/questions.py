@@ -52,9 +52,7 @@ class Band:
         )
         if (lower > upper).any():
             crossed = [name for name, rows in layout.rows.items() if (lower > upper)[rows].any()]
-            raise ConfregError(
-                f"lower is above upper for {listing(crossed)}. The order is Band(lower, upper)."
-            )
+            raise ConfregError(f"lower is above upper for {listing(crossed)}. The order is Band(lower, upper).")
         return Intervals.between(lower, upper, layout.integer)
 
 
@@ -67,9 +65,7 @@ class Verdicts(Region):
 
     def scores(self, values: Array) -> Array:
         """Refuse: a test has no scale."""
-        raise ConfregError(
-            "A Constraint has no scale to calibrate. Use a Band, or a region from confidence_region."
-        )
+        raise ConfregError("A Constraint has no scale to calibrate. Use a Band, or a region from confidence_region.")
 
     def at(self, threshold: Array) -> Region:
         """Return the one member."""
@@ -78,9 +74,7 @@ class Verdicts(Region):
     def outside(self, values: Array) -> Array:
         """Run the test."""
         if self.test is None:
-            raise ConfregError(
-                "A saved Constraint keeps only its name and certificate. Make the Constraint again."
-            )
+            raise ConfregError("A saved Constraint keeps only its name and certificate. Make the Constraint again.")
         return self.test(values)
 
     def pieces(self) -> tuple[Array, Array]:
@@ -182,9 +176,7 @@ class _Reach(Constraint):
                 "A goal, or a set to avoid, must be about single steps. Nest no eventually or reach_avoid."
             )
         if layout.clock.any():
-            raise ConfregError(
-                "Reaching a goal needs variables on one time dimension. Choose them with var_names."
-            )
+            raise ConfregError("Reaching a goal needs variables on one time dimension. Choose them with var_names.")
         goal, avoid = self.goal.bind(layout, False), self.avoid and self.avoid.bind(layout, False)
         n_steps = int(layout.step.max()) + 1
         moment = layout.group * n_steps + layout.step

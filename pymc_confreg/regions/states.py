@@ -120,9 +120,7 @@ class WithStates(Region):
 
     def outside(self, values: Array) -> Array:
         """Ask both parts."""
-        return self._merge(
-            self.states.outside(values[self.is_state]), self.rest.outside(values[~self.is_state])
-        )
+        return self._merge(self.states.outside(values[self.is_state]), self.rest.outside(values[~self.is_state]))
 
     def pieces(self) -> tuple[Array, Array]:
         """Join the pieces of both parts."""
@@ -177,10 +175,6 @@ def with_states(design: Design, shape: Callable[[Design], Region]) -> Region:
     # Trajectories that the state sets miss are lost already, so the rest need not make room for them.
     kept = np.ascontiguousarray(continuous.values[:, state_scores <= thresholds[best]])
     rest = shape(
-        replace(
-            continuous,
-            values=kept,
-            delta=max(design.delta - lost[best], 0.1 * design.delta) / (1 - lost[best]),
-        )
+        replace(continuous, values=kept, delta=max(design.delta - lost[best], 0.1 * design.delta) / (1 - lost[best]))
     )
     return joined(rest, continuous.scores(rest).ravel(), best)[1]

@@ -22,17 +22,10 @@ class Support:
     @classmethod
     def read(cls, layout: Layout, support: Any) -> "Support":
         """Read ``(low, high)``, a mapping of such pairs by variable, or None."""
-        pairs = (
-            support if isinstance(support, Mapping) else {None: (None, None) if support is None else support}
-        )
+        pairs = support if isinstance(support, Mapping) else {None: (None, None) if support is None else support}
         if not all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in pairs.values()):
-            raise ConfregError(
-                f"support must be a pair (low, high), with None for no limit; got {support!r}."
-            )
-        sides = [
-            pairs[None][i] if None in pairs else {name: pair[i] for name, pair in pairs.items()}
-            for i in (0, 1)
-        ]
+            raise ConfregError(f"support must be a pair (low, high), with None for no limit; got {support!r}.")
+        sides = [pairs[None][i] if None in pairs else {name: pair[i] for name, pair in pairs.items()} for i in (0, 1)]
         low, high = (
             read_limits(layout, sides[0], -np.inf, "support"),
             read_limits(layout, sides[1], np.inf, "support"),

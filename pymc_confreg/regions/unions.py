@@ -20,9 +20,7 @@ def union(design: Design) -> Intervals:
     """Cut each cell's density at one level, and grow an interval from each peak that stands above it."""
     layout = design.layout
     if layout.size > MAX_CELLS:
-        raise LimitError(
-            f"Unions take up to {MAX_CELLS:,} values a trajectory, not {layout.size:,}. Use shape='band'."
-        )
+        raise LimitError(f"Unions take up to {MAX_CELLS:,} values a trajectory, not {layout.size:,}. Use shape='band'.")
     # A density is high at its own points, so the level is set, and widths are tuned, on other ones.
     fit, judge = design.halves()
     low, high = design.quantile(0), design.quantile(1)
@@ -41,22 +39,15 @@ def union(design: Design) -> Intervals:
     # A trajectory that will miss anyway should claim no room at any step, so the density is taken without those.
     kept = np.ones((layout.n_groups, fit.n), dtype=bool)
     for share in _TRIMS:
-        counts = np.array(
-            [np.bincount(row, kept[g], _BINS) for row, g in zip(fit_bins, layout.group, strict=True)]
-        )
+        counts = np.array([np.bincount(row, kept[g], _BINS) for row, g in zip(fit_bins, layout.group, strict=True)])
         density = _smooth(counts, bandwidth) * scale
         own = lowest(density, fit_bins)
         kept = own >= np.quantile(own, share * design.tail, axis=1, keepdims=True, method="lower")
     level = np.quantile(lowest(density, judge_bins), design.tail, axis=1, method="lower")[layout.group]
-    found = [
-        _peaks(*row, fewest=max(3, fit.n * design.tail / 100))
-        for row in zip(density, counts, level, strict=True)
-    ]
+    found = [_peaks(*row, fewest=max(3, fit.n * design.tail / 100)) for row in zip(density, counts, level, strict=True)]
     most = max(map(len, found))
     padded = np.array([np.pad(peaks, ((0, most - len(peaks)), (0, 0)), mode="edge") for peaks in found])
-    lower, center, upper = np.where(
-        (high > low)[:, None], origin + np.moveaxis(padded, 2, 0) * width, low[:, None]
-    )
+    lower, center, upper = np.where((high > low)[:, None], origin + np.moveaxis(padded, 2, 0) * width, low[:, None])
     return narrowed(judge, Intervals.around(design, center, center - lower, upper - center))
 
 

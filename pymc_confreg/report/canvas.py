@@ -18,11 +18,7 @@ class Canvas:
     """A PlotCollection with one panel for each of ``titles``."""
 
     def __init__(
-        self,
-        titles: Sequence[str],
-        backend: str | None,
-        size: tuple[float, float],
-        pc_kwargs: Mapping[str, Any],
+        self, titles: Sequence[str], backend: str | None, size: tuple[float, float], pc_kwargs: Mapping[str, Any]
     ) -> None:
         self.name = backend or rcParams["plot.backend"]
         self.backend = import_module(f"arviz_plots.backend.{self.name}")
@@ -41,9 +37,7 @@ class Canvas:
         self.collection = PlotCollection.wrap(panels, cols=["panel"], backend=self.name, **options)
         self.targets = [self.collection.get_target("region", {"panel": title}) for title in titles]
         self.colors = self.backend.get_default_aes("color", 6, {})
-        self.ink = (
-            "white" if self.backend.get_background_color() in ("black", "#000000", (0, 0, 0)) else "black"
-        )
+        self.ink = "white" if self.backend.get_background_color() in ("black", "#000000", (0, 0, 0)) else "black"
         self.legend: dict[str, Any] = {}
 
     def draw(self, kind: str, label: str, *arguments: Any, **style: Any) -> None:
@@ -56,11 +50,7 @@ class Canvas:
         """Keep a user's text from being read as mathematics or markup."""
         if self.name == "plotly":
             return html.escape(str(text)).replace("$", "&#36;")
-        return (
-            str(text).replace("$", r"\$")
-            if self.name == "matplotlib"
-            else str(text).replace("$$", "$\u200b$")
-        )
+        return str(text).replace("$", r"\$") if self.name == "matplotlib" else str(text).replace("$$", "$\u200b$")
 
     def label(self, target: Any, x: Any, y: Any) -> None:
         """Name the axes."""
@@ -85,9 +75,7 @@ class Canvas:
         """Add the legend, on matplotlib, and hand the collection over."""
         if self.name == "matplotlib":
             figure = self.collection.viz["figure"].item()
-            figure.legend(
-                self.legend.values(), self.legend.keys(), loc="outside upper center", ncols=3, frameon=False
-            )
+            figure.legend(self.legend.values(), self.legend.keys(), loc="outside upper center", ncols=3, frameon=False)
         return self.collection
 
 

@@ -24,9 +24,7 @@ MAX_PANELS = 40
 class Track:
     """One scalar series of a layout: its cells in time order, and their times."""
 
-    def __init__(
-        self, layout: Layout, name: str, selection: Mapping[str, Any], cells: Array, times: pd.Index
-    ) -> None:
+    def __init__(self, layout: Layout, name: str, selection: Mapping[str, Any], cells: Array, times: pd.Index) -> None:
         self.name, self.selection, self.cells, self.times = name, selection, cells, times
         self.time_dim = layout.time_dim(name)
         self.title = name + (f"[{', '.join(map(str, selection.values()))}]" if selection else "")
@@ -58,12 +56,8 @@ def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> 
             raise LimitError(f"That would be over {MAX_PANELS} panels. Choose some with var_names or coords.")
         times = as_index(cells.get_index(time_dim)) if time_dim else pd.Index([name])
         order = times.argsort() if times.dtype.kind in "iufmM" else np.arange(len(times))
-        for row, labels in zip(
-            rows, itertools.product(*(cells.get_index(dim) for dim in others)), strict=True
-        ):
-            found.append(
-                Track(layout, name, dict(zip(others, labels, strict=True)), row[order], times[order])
-            )
+        for row, labels in zip(rows, itertools.product(*(cells.get_index(dim) for dim in others)), strict=True):
+            found.append(Track(layout, name, dict(zip(others, labels, strict=True)), row[order], times[order]))
     return found
 
 
@@ -137,25 +131,15 @@ def plot_region(
             canvas.draw("line", "simulated paths", x, path, target, color="gray", width=0.6, alpha=0.7)
         if pointwise and not track.n_states:
             held = widest.certificate.joint["pointwise_coverage"].mean()
-            label = f"pointwise {percent(preview.prob)} band" + (
-                f" (holds {held:.0%})" if np.isfinite(held) else ""
-            )
+            label = f"pointwise {percent(preview.prob)} band" + (f" (holds {held:.0%})" if np.isfinite(held) else "")
             dashed = canvas.backend.get_default_aes("linestyle", 2, {})[1]
             for edge in (preview.pointwise_lower[cells], preview.pointwise_upper[cells]):
                 if np.isfinite(edge).all():
-                    canvas.draw(
-                        "line", label, x, edge, target, color=canvas.colors[1], linestyle=dashed, width=1.3
-                    )
+                    canvas.draw("line", label, x, edge, target, color=canvas.colors[1], linestyle=dashed, width=1.3)
         canvas.draw("line", "center", x, preview.center[cells], target, color=canvas.colors[0], width=2)
         for path in () if real is None else real[cells].T:
             canvas.draw(
-                "scatter",
-                "held out",
-                x,
-                path,
-                target,
-                color=canvas.ink,
-                size=14 if canvas.name == "matplotlib" else 5,
+                "scatter", "held out", x, path, target, color=canvas.ink, size=14 if canvas.name == "matplotlib" else 5
             )
         canvas.label(target, track.time_dim or "", track.title)
         canvas.time_ticks(target, times, places)
@@ -170,9 +154,7 @@ def _history(result: CertifiedRegion, track: Track, count: int | None) -> tuple[
     if history is not None and track.name in history and track.time_dim in history.indexes:
         series = history[track.name]
         if all(label in series.get_index(dim) for dim, label in track.selection.items()):
-            series = series.isel(
-                {dim: series.get_index(dim).get_loc(label) for dim, label in track.selection.items()}
-            )
+            series = series.isel({dim: series.get_index(dim).get_loc(label) for dim, label in track.selection.items()})
             times = as_index(series.get_index(track.time_dim))
             if times.dtype.kind == track.times.dtype.kind and not times.isin(track.times).any():
                 start = max(0, len(times) - (max(40, 4 * len(track.times)) if count is None else count))
@@ -187,9 +169,7 @@ def _draw_outline(
     color, style = canvas.colors[(3 + i) % 6], canvas.backend.get_default_aes("linestyle", 4, {})[2 + i % 2]
     if track.n_states or (np.isfinite(lower).sum(axis=1) > 1).any():
         for ends in np.hstack([lower, upper]).T:
-            canvas.draw(
-                "scatter", label, x, ends, target, color=color, size=12 if canvas.name == "matplotlib" else 4
-            )
+            canvas.draw("scatter", label, x, ends, target, color=color, size=12 if canvas.name == "matplotlib" else 4)
         return
     for edge in (np.nanmin(lower, axis=1), np.nanmax(upper, axis=1)):
         canvas.draw("line", label, x, edge, target, color=color, linestyle=style, width=1.4)
@@ -225,9 +205,7 @@ def _draw_region(
                 canvas.backend.line(x, np.where(np.isinf(edge), np.nan, edge), target, color=color, width=0.8)
         return
     # Pieces of neighbouring steps need not connect, so each is a box as wide as its step.
-    halves = (
-        np.diff(x) / 2 if len(x) > 1 else np.array([np.timedelta64(12, "h") if x.dtype.kind == "M" else 0.5])
-    )
+    halves = np.diff(x) / 2 if len(x) > 1 else np.array([np.timedelta64(12, "h") if x.dtype.kind == "M" else 0.5])
     sides = np.stack(
         [x - np.append(halves[:1], halves)[: len(x)], x + np.append(halves, halves[-1:])[-len(x) :]], axis=1
     )
@@ -235,14 +213,10 @@ def _draw_region(
     for bottom, top in zip(low.T - pad, high.T + pad, strict=True):
         if canvas.name == "matplotlib":
             gaps = np.array([0, 0, np.nan])
-            boxes = [
-                (sides[:, [0, 1, 1]].ravel(), (bottom[:, None] + gaps).ravel(), (top[:, None] + gaps).ravel())
-            ]
+            boxes = [(sides[:, [0, 1, 1]].ravel(), (bottom[:, None] + gaps).ravel(), (top[:, None] + gaps).ravel())]
         else:
             boxes = [
-                (ends, np.full(2, a), np.full(2, b))
-                for ends, a, b in zip(sides, bottom, top, strict=True)
-                if a <= b
+                (ends, np.full(2, a), np.full(2, b)) for ends, a, b in zip(sides, bottom, top, strict=True) if a <= b
             ]
         for box in boxes:
             canvas.draw("fill_between_y", label, *box, target, color=color, alpha=alpha + 0.1)

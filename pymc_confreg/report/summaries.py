@@ -61,7 +61,5 @@ def summary(result: CertifiedRegion | Sequence[CertifiedRegion]) -> pd.DataFrame
         if len(several) == 1
         else pd.concat(tables, keys=[one.preview.prob for one in several], names=["prob", None])
     )
-    table.attrs["notes"] = list(
-        dict.fromkeys([one.describe()[0] for one in several] + several[-1].describe())
-    )
+    table.attrs["notes"] = list(dict.fromkeys([one.describe()[0] for one in several] + several[-1].describe()))
     return table

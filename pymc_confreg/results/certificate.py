@@ -26,10 +26,7 @@ _CAVEATS = {
 
 @functools.cache
 def _installed_versions() -> dict[str, str]:
-    return {
-        name: metadata.version(name)
-        for name in ("pymc-confreg", "pymc", "pytensor", "numpy", "numba", "xarray")
-    }
+    return {name: metadata.version(name) for name in ("pymc-confreg", "pymc", "pytensor", "numpy", "numba", "xarray")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,11 +110,7 @@ class Certificate:
     def sentence(self, region: str) -> str:
         """State the guarantee."""
         worst = float(self.joint["delta"].max())
-        each = (
-            f"For each {' and '.join(map(str, self.joint.dims))} by itself, with"
-            if self.joint.dims
-            else "With"
-        )
+        each = f"For each {' and '.join(map(str, self.joint.dims))} by itself, with" if self.joint.dims else "With"
         delta = rounded_up(worst)
         return (
             f"{each} {100 * self.confidence:.10g}% confidence, {_SUBJECTS[self.given]} stays inside {region} "
@@ -127,13 +120,9 @@ class Certificate:
     def notes(self) -> list[str]:
         """State what the guarantee does and does not cover."""
         notes = []
-        if self.stopped or (
-            self.prob is not None and (self.joint["delta"] != miss_probability(self.prob)).any()
-        ):
+        if self.stopped or (self.prob is not None and (self.joint["delta"] != miss_probability(self.prob)).any()):
             verdicts = xr.DataArray(self.verdict).values.ravel().tolist()
-            counts = [
-                f"{v} for {verdicts.count(v)} groups" if self.joint.dims else v for v in sorted({*verdicts})
-            ]
+            counts = [f"{v} for {verdicts.count(v)} groups" if self.joint.dims else v for v in sorted({*verdicts})]
             ended = {
                 "samples": "the budget of trajectories ran out",
                 "time": "time ran out",

@@ -49,9 +49,7 @@ class FittedRegion:
         own = self.layout
         for name in own.names:
             same = own.dims(name) == layout.dims(name) and all(
-                np.array_equal(
-                    positions(own.labels(d), layout.labels(d), d), np.arange(len(layout.labels(d)))
-                )
+                np.array_equal(positions(own.labels(d), layout.labels(d), d), np.arange(len(layout.labels(d))))
                 for d in own.dims(name)
             )
             if not same:
@@ -93,9 +91,7 @@ class FittedRegion:
     def _exits(self, paths: Any, partial: bool) -> tuple[Array, xr.DataArray]:
         values, counter = read_paths(self.layout, paths, partial)
         if partial and isinstance(self.geometry, Verdicts):
-            raise ConfregError(
-                "A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band."
-            )
+            raise ConfregError("A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band.")
         outside = self.outside(self.support.screen(values)[0])
         return outside & ~np.isnan(values) if partial else outside, counter
 
@@ -103,13 +99,9 @@ class FittedRegion:
         """Read real trajectories as new evidence, with their fingerprints."""
         values, counter = read_paths(self.layout, paths)
         if "draw" in counter.coords or "draw" in counter.dims:
-            raise ConfregError(
-                "These paths have a 'draw', so they come from a posterior. Pass real trajectories."
-            )
+            raise ConfregError("These paths have a 'draw', so they come from a posterior. Pass real trajectories.")
         if (np.nan_to_num(values[self.layout.integer], posinf=0, neginf=0) % 1).any():
-            raise ConfregError(
-                "The region is for whole numbers, but the real trajectories have fractions. Round them."
-            )
+            raise ConfregError("The region is for whole numbers, but the real trajectories have fractions. Round them.")
         named = {name: values[rows].T for name, rows in self.layout.rows.items()}
         real = Draws(np.zeros(1), np.arange(counter.size), named)
         if real.unseen(self.evidence).size < counter.size:

@@ -137,9 +137,7 @@ class CertifiedRegion:
         ]
         if region.support.is_limited:
             share = certificate.n_clipped / certificate.n_samples
-            lines.append(
-                f"It covers the values clipped to the support; {share:.1%} of trajectories were clipped."
-            )
+            lines.append(f"It covers the values clipped to the support; {share:.1%} of trajectories were clipped.")
         return lines
 
     def __repr__(self) -> str:
@@ -148,9 +146,7 @@ class CertifiedRegion:
     def _repr_html_(self) -> str:
         claim, *notes = map(html.escape, self.describe())
         table = tabulate(self.region, self.certificate).to_html(border=0, **formats(20))
-        return (
-            f"<div><p><b>{claim}</b></p>{table}<ul>{''.join(f'<li>{note}</li>' for note in notes)}</ul></div>"
-        )
+        return f"<div><p><b>{claim}</b></p>{table}<ul>{''.join(f'<li>{note}</li>' for note in notes)}</ul></div>"
 
 
 def load(source: str | os.PathLike[str] | xr.DataTree) -> CertifiedRegion:

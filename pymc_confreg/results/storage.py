@@ -90,17 +90,10 @@ def _pack(item: Any, path: str, groups: dict[str, xr.Dataset]) -> Any:
         return {"dataset": path, "order": list(item)}
     if isinstance(item, dict):
         return {
-            "fields": {
-                key: _pack(value, f"{path}_{key}".removeprefix("parts_"), groups)
-                for key, value in item.items()
-            }
+            "fields": {key: _pack(value, f"{path}_{key}".removeprefix("parts_"), groups) for key, value in item.items()}
         }
     if _RECORDS.get(type(item).__name__) is type(item):
-        fields = {
-            field.name: getattr(item, field.name)
-            for field in dataclasses.fields(item)
-            if field.name != "test"
-        }
+        fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item) if field.name != "test"}
         return _pack(fields, path, groups) | {"record": type(item).__name__}
     if not isinstance(item, str | int | float | tuple | None):
         raise ConfregError(

@@ -68,11 +68,7 @@ class BoundModel:
         """Stand in for ``pm.set_data``."""
         new_labels, self.replaced = dict(coords), data.keys()
         for name, values in data.items():
-            own = {
-                dim: index
-                for dim, index in own_labels(values, self.dims(name)).items()
-                if dim not in new_labels
-            }
+            own = {dim: index for dim, index in own_labels(values, self.dims(name)).items() if dim not in new_labels}
             new_labels |= {dim: index for dim, index in own.items() if not self._is_permuted(dim, index)}
         for name, values in data.items():
             self.new_data[name] = self.read_data(name, values, self.labels | new_labels)
@@ -90,10 +86,7 @@ class BoundModel:
     def _is_permuted(self, dim: str, index: pd.Index) -> bool:
         old = self.labels.get(dim)
         return (
-            old is not None
-            and len(old) == len(index)
-            and index.is_unique
-            and (positions(old, index, dim) >= 0).all()
+            old is not None and len(old) == len(index) and index.is_unique and (positions(old, index, dim) >= 0).all()
         )
 
     def _carry_over(self, variable: Variable, new_labels: Mapping[str, pd.Index]) -> None:
@@ -126,15 +119,11 @@ class BoundModel:
         dims, variable = self.dims(name), self.model[name]
         if isinstance(values, xr.DataArray) and set(values.dims) == set(dims):
             values = values.transpose(*dims)
-        elif isinstance(values, pd.DataFrame) and [axis.name for axis in values.axes] == list(
-            dims[::-1]
-        ) != list(dims):
+        elif isinstance(values, pd.DataFrame) and [axis.name for axis in values.axes] == list(dims[::-1]) != list(dims):
             values = values.T
         array = np.array(as_floats(values))
         if array.ndim != variable.ndim or np.isnan(array).any():
-            raise ConfregError(
-                f"data[{name!r}] needs {variable.ndim} axes and no NaN; it has shape {array.shape}."
-            )
+            raise ConfregError(f"data[{name!r}] needs {variable.ndim} axes and no NaN; it has shape {array.shape}.")
         for dim, own in own_labels(values, dims).items():
             found = positions(labels[dim], own, dim) if dim in labels else np.arange(len(own))
             if (found < 0).any():
@@ -146,9 +135,7 @@ class BoundModel:
         if variable.dtype.startswith("f"):
             return array
         if (array != np.round(array)).any():
-            raise ConfregError(
-                f"{name!r} holds integers in the model, but data[{name!r}] does not. Make both floats."
-            )
+            raise ConfregError(f"{name!r} holds integers in the model, but data[{name!r}] does not. Make both floats.")
         return array.astype(variable.dtype)
 
     def _bind(self, variable: Variable) -> Value | None:
@@ -158,9 +145,7 @@ class BoundModel:
             value = self._from_trace(variable)
         elif variable in self.observed and self.keep_observed:
             observations = self.model.rvs_to_values.get(variable)
-            value = _alias(
-                self.lower.definition(variable) if observations is None else self.lower(observations)
-            )
+            value = _alias(self.lower.definition(variable) if observations is None else self.lower(observations))
         elif variable in self.gappy and variable.name not in self.targets:
             # A covariate with gaps keeps its imputed values.
             return None
@@ -189,9 +174,7 @@ class BoundModel:
             expected[axis] = len(wanted)
             found = positions(wanted, stored, dim)
             unlabelled = stored.equals(pd.RangeIndex(len(wanted))) and (
-                own != dim
-                or own not in draws.indexes
-                or ((found < 0).all() and wanted.dtype.kind not in "iuf")
+                own != dim or own not in draws.indexes or ((found < 0).all() and wanted.dtype.kind not in "iuf")
             )
             if not unlabelled and (found < 0).any():
                 fault = (
@@ -223,17 +206,13 @@ class BoundModel:
 
     def drawn(self, values: Sequence[Value]) -> list[Variable]:
         """List the random variables that some values draw afresh."""
-        return [
-            variable for value, variable in self.used(values).items() if value.varies == Varies.BY_TRAJECTORY
-        ]
+        return [variable for value, variable in self.used(values).items() if value.varies == Varies.BY_TRAJECTORY]
 
     def observations(self, variable: Variable) -> Array:
         """Return the data of an observed variable, with NaN in its gaps."""
         value = self.lower(variable)
         gaps = {
-            v: constant(np.full(v.shape, np.nan))
-            for v in self.used([value])
-            if v.name == f"{variable.name}_unobserved"
+            v: constant(np.full(v.shape, np.nan)) for v in self.used([value]) if v.name == f"{variable.name}_unobserved"
         }
         return substitute([value], gaps)[0].data.astype(float)
 
@@ -243,15 +222,9 @@ class BoundModel:
         for variable in self.data:
             name, before = variable.name, variable.get_value()
             if fitted is not None and name in fitted and not self._is_relabelled(fitted[name]):
-                before = (
-                    fitted[name]
-                    .transpose(*(d for d in self.dims(name) if d in fitted[name].dims), ...)
-                    .values
-                )
+                before = fitted[name].transpose(*(d for d in self.dims(name) if d in fitted[name].dims), ...).values
             now = self.new_data[name] if name in self.replaced else variable.get_value()
-            if now.size != before.size or not np.allclose(
-                now.ravel(), before.ravel(), 1e-6, 0, equal_nan=True
-            ):
+            if now.size != before.size or not np.allclose(now.ravel(), before.ravel(), 1e-6, 0, equal_nan=True):
                 changed.add(name)
         return changed
 
@@ -259,19 +232,12 @@ class BoundModel:
         """Tell whether the model has the fit's groups, but fewer or in another order."""
         labels = {str(dim): as_index(index) for dim, index in fitted.indexes.items() if dim in self.labels}
         moved = {dim: index for dim, index in labels.items() if not index.equals(self.labels[dim])}
-        return any(
-            index.dtype.kind not in "iu" and self.labels[dim].isin(index).all()
-            for dim, index in moved.items()
-        )
+        return any(index.dtype.kind not in "iu" and self.labels[dim].isin(index).all() for dim, index in moved.items())
 
     def prior_parents(self, variable: Variable) -> set[str]:
         """Name the variables whose values, not just shapes, enter a variable's distribution."""
         sources = [self.lower(source) for source in variable.owner.inputs]
-        return {
-            self.variables[v].name
-            for v in ancestors(sources, self.variables.__contains__)
-            if v in self.variables
-        }
+        return {self.variables[v].name for v in ancestors(sources, self.variables.__contains__) if v in self.variables}
 
 
 def own_labels(values: Any, dims: Sequence[str | None]) -> dict[str, pd.Index]:

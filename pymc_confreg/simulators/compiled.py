@@ -34,17 +34,13 @@ class Parameter(Value):
 class GraphSimulator(Simulator):
     """Runs a lowered graph. What depends on the draw alone is worked out once per draw, beforehand."""
 
-    def __init__(
-        self, values: Mapping[str, Value], outputs: xr.Dataset, posterior: xr.Dataset | None
-    ) -> None:
+    def __init__(self, values: Mapping[str, Value], outputs: xr.Dataset, posterior: xr.Dataset | None) -> None:
         self.outputs, self.names = outputs, list(values)
         n_draws = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
 
         def is_tabled(value: Value) -> bool:
             fits = value.size * n_draws <= _TABLE_VALUES and not isinstance(value.probe, tuple)
-            return isinstance(value, Parameter) or (
-                value.varies == Varies.BY_DRAW and fits and _is_compact(value)
-            )
+            return isinstance(value, Parameter) or (value.varies == Varies.BY_DRAW and fits and _is_compact(value))
 
         tabled = [value for value in ancestors(values.values(), is_tabled) if is_tabled(value)]
         self.program = Program(tabled, list(values.values()))
@@ -52,9 +48,7 @@ class GraphSimulator(Simulator):
         if posterior is not None:
             identity = {str(p.name): p.table for p in _parameters(tabled)}
             watched = _watched(tabled, self.tables)
-            self.draws = Draws(
-                posterior["chain"].values, posterior["draw"].values, watched, identity=identity
-            )
+            self.draws = Draws(posterior["chain"].values, posterior["draw"].values, watched, identity=identity)
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw."""
@@ -86,9 +80,7 @@ def _parameters(values: Sequence[Value]) -> list[Parameter]:
 def per_draw(values: Sequence[Value], n_draws: int) -> Iterator[list[Array]]:
     """Compute values that involve no noise, for a few draws at a time, with draws first."""
     parameters = _parameters(values)
-    for piece in _pieces(
-        Program(parameters, values), [p.table for p in parameters], np.arange(n_draws), None
-    ):
+    for piece in _pieces(Program(parameters, values), [p.table for p in parameters], np.arange(n_draws), None):
         yield [np.moveaxis(result, -1, 0) for result in piece]
 
 
@@ -137,9 +129,7 @@ class UserCode:
 
     def forget_noise(self) -> None:
         """Make a distribution that is used again, in another function, give noise of its own."""
-        self.lower = Lowering(
-            {v: value for v, value in self.lower.known.items() if v.owner is None}, self.bind
-        )
+        self.lower = Lowering({v: value for v, value in self.lower.known.items() if v.owner is None}, self.bind)
 
     def bind(self, variable: Variable) -> Value | None:
         """Refuse the variables of a model; lower all others as they are defined."""

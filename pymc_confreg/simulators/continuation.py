@@ -68,9 +68,7 @@ _BY_HAND = "Write a forecast model that shares names with the trace, or use cr.f
 def future_of(operation: Any, ahead: Continuation, value: Value, axis: int) -> Value:
     """Continue the result of an operation. By default only a constant that does not change in time can be."""
     if value.varies != Varies.NEVER or any(source.name for source in ancestors([value])):
-        raise ahead.refuse(
-            value, f"it passes through an operation that has no continuation in time. {_BY_HAND}"
-        )
+        raise ahead.refuse(value, f"it passes through an operation that has no continuation in time. {_BY_HAND}")
     if not (value.data == value.data.take([0], axis)).all():
         raise ahead.refuse(
             value,
@@ -210,9 +208,7 @@ def _(operation: ops.Index, ahead: Continuation, value: Value, axis: int) -> Val
         if futures[-1].varies == Varies.NEVER and futures[-1].data.max() >= source.shape[own]:
             source = join([ahead.fitted(source), ahead(source, own)], own)
             if futures[-1].data.max() >= source.shape[own]:
-                raise ahead.refuse(
-                    value, f"an index is past the {source.shape[own]} entries that exist. Raise steps."
-                )
+                raise ahead.refuse(value, f"an index is past the {source.shape[own]} entries that exist. Raise steps.")
     return apply(operation, source, *futures)
 
 
@@ -229,13 +225,9 @@ def _from_position(ahead: Continuation, source: Value, axis: int, start: int) ->
     """Take K entries from ``start`` on: those that exist, as a lagged series has, then new ones."""
     if start == source.shape[axis]:
         return ahead(source, axis)
-    if any(
-        isinstance(v.operation, LaneByLane) and v.inputs for v in ancestors([source], lambda v: bool(v.name))
-    ):
+    if any(isinstance(v.operation, LaneByLane) and v.inputs for v in ancestors([source], lambda v: bool(v.name))):
         # What lies past the slice may be padding, as after a convolution, rather than history.
-        raise ahead.refuse(
-            source, f"it passes through an operation that has no continuation in time. {_BY_HAND}"
-        )
+        raise ahead.refuse(source, f"it passes through an operation that has no continuation in time. {_BY_HAND}")
     known = ahead.fitted(source.take(slice(start, start + ahead.steps), axis))
     lacking = ahead.steps - known.shape[axis]
     return join([known, ahead(source, axis).take(slice(lacking), axis)], axis) if lacking else known
@@ -247,9 +239,7 @@ def _(operation: ops.Pick, ahead: Continuation, value: Value, axis: int) -> Valu
     if not isinstance(loop.operation, Loop) or axis != 0:
         return future_of(None, ahead, value, axis)
     if (loop, 0) not in ahead.futures:
-        ahead.futures[loop, 0] = resume(
-            ahead, loop, [apply(ops.Pick(i), loop) for i in range(len(loop.probe))]
-        )
+        ahead.futures[loop, 0] = resume(ahead, loop, [apply(ops.Pick(i), loop) for i in range(len(loop.probe))])
     return apply(operation, ahead.futures[loop, 0])
 
 

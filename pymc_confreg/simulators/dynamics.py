@@ -74,10 +74,7 @@ def from_dynamics(
     start = _named(start, "x")
     first = [code.lower(variable) for variable in start.values()]
     sequences = [] if inputs is None else [constant(read_inputs(inputs, steps))]
-    dtypes = {
-        name: "int64" if v.dtype.startswith(("int", "uint", "bool")) else "float64"
-        for name, v in start.items()
-    }
+    dtypes = {name: "int64" if v.dtype.startswith(("int", "uint", "bool")) else "float64" for name, v in start.items()}
 
     def symbols(states: list[Value]) -> Any:
         code.forget_noise()
@@ -88,12 +85,8 @@ def from_dynamics(
         controls = [code.symbol(item, item.probe.dtype) for item in items]
         following = _named(transition(symbols(states), code.p, *controls), "x")
         if following.keys() != start.keys():
-            raise ModelError(
-                f"transition returns {listing(following)}, but x0 has {listing(start)}. Return those."
-            )
-        turned_real = [
-            name for name in start if following[name].dtype.startswith("f") and dtypes[name] == "int64"
-        ]
+            raise ModelError(f"transition returns {listing(following)}, but x0 has {listing(start)}. Return those.")
+        turned_real = [name for name in start if following[name].dtype.startswith("f") and dtypes[name] == "int64"]
         if turned_real:
             dtypes.update(dict.fromkeys(turned_real, "float64"))
             return advance(states, items)
@@ -102,9 +95,7 @@ def from_dynamics(
     def observe(_: list[Value], states: list[Value]) -> tuple[list[Value], list[Value]]:
         observed = _named(observation(symbols(states), code.p), "y")  # type: ignore[misc]
         if observed.keys() & start.keys():
-            raise ModelError(
-                f"{listing(observed.keys() & start.keys())} names a state and an output. Rename one."
-            )
+            raise ModelError(f"{listing(observed.keys() & start.keys())} names a state and an output. Rename one.")
         dtypes.update({name: variable.dtype for name, variable in observed.items()})
         return [], [code.lower(variable) for variable in observed.values()]
 
@@ -114,17 +105,13 @@ def from_dynamics(
     values = dict(zip(dtypes, paths, strict=True))
     categories = n_states if isinstance(n_states, Mapping) else {"x": n_states} if n_states else {}
     if unknown := [name for name in categories if name not in values or np.dtype(dtypes[name]).kind == "f"]:
-        raise ConfregError(
-            f"n_states needs integer variables, which {listing(unknown)} is not. Start it as one."
-        )
+        raise ConfregError(f"n_states needs integer variables, which {listing(unknown)} is not. Start it as one.")
     variables = {}
     for name, value in values.items():
         own = [f"{name}_dim_{i}" for i in range(len(value.shape) - 1)]
         own[:1] = [{"x": "state", "y": "output"}.get(name, dim) for dim in own[:1]]
         attrs = {"n_states": categories[name]} if name in categories else {}
-        variables[name] = output(
-            value.shape, ["time", *own], coords or {}, dtypes[name], time_dim="time", **attrs
-        )
+        variables[name] = output(value.shape, ["time", *own], coords or {}, dtypes[name], time_dim="time", **attrs)
     simulator = GraphSimulator(values, combine_outputs(variables), posterior)
     simulator.assumptions = trace_assumptions(idata)
     return simulator
@@ -142,7 +129,5 @@ def read_inputs(inputs: Any, steps: int) -> Array:
     inputs = inputs.transpose("time", ...) if "time" in getattr(inputs, "dims", ()) else inputs
     rows = inputs.to_numpy() if isinstance(inputs, pd.DataFrame | pd.Series) else np.asanyarray(inputs)
     if rows.shape[:1] != (steps,) or not np.isfinite(as_floats(rows)).all():
-        raise ConfregError(
-            f"inputs needs {steps} rows of finite numbers, one per step; got shape {rows.shape}."
-        )
+        raise ConfregError(f"inputs needs {steps} rows of finite numbers, one per step; got shape {rows.shape}.")
     return np.array(rows, dtype=int if rows.dtype.kind in "biu" else float)

@@ -41,24 +41,18 @@ class Forecast:
             return dims.index(self.stated_dim)
         if (own := self._series_axis(variable)) is not None:
             return own
-        dated = [
-            dim for dim in dims if dim in self.bound.labels and is_time_like(dim, self.bound.labels[dim])
-        ]
+        dated = [dim for dim in dims if dim in self.bound.labels and is_time_like(dim, self.bound.labels[dim])]
         if len(dated) == 1:
             return dims.index(dated[0])
         series = [
-            (v.name, self._series_axis(v))
-            for v in graph_ancestors([variable])
-            if v.name in self.bound.model.named_vars
+            (v.name, self._series_axis(v)) for v in graph_ancestors([variable]) if v.name in self.bound.model.named_vars
         ]
         series = [(other, axis) for other, axis in series if axis is not None]
         for other, axis in series:
             if self.bound.dims(other)[axis] in filter(None, dims):
                 return dims.index(self.bound.dims(other)[axis])
         shape = self.bound.lower(variable).shape
-        labels = {
-            d: self.bound.labels.get(d, pd.RangeIndex(n)) for d, n in zip(dims, shape, strict=True) if d
-        }
+        labels = {d: self.bound.labels.get(d, pd.RangeIndex(n)) for d, n in zip(dims, shape, strict=True) if d}
         timely = {dim: index for dim, index in labels.items() if is_time_like(dim, index)}
         if len(shape) == 1 or timely:
             return dims.index(guess_time_dim(timely)) if timely else 0
@@ -79,13 +73,9 @@ class Forecast:
         """Return the future labels of a time dimension that has ``length`` points so far."""
         given = self.coords.get(dim or "time")
         if given is None:
-            return continue_labels(
-                self.bound.labels.get(dim or "", pd.RangeIndex(length)), self.steps, dim or "time"
-            )
+            return continue_labels(self.bound.labels.get(dim or "", pd.RangeIndex(length)), self.steps, dim or "time")
         if len(given) not in (self.steps, length + self.steps):
-            raise ConfregError(
-                f"With steps={self.steps}, coords[{dim!r}] needs {self.steps} labels; got {len(given)}."
-            )
+            raise ConfregError(f"With steps={self.steps}, coords[{dim!r}] needs {self.steps} labels; got {len(given)}.")
         return given[-self.steps :]
 
     def futures(self, names: Sequence[str]) -> dict[str, Value]:
@@ -94,9 +84,7 @@ class Forecast:
         for name in names:
             self.ahead.owners.append(name)
             values[name] = self.ahead(self.bound.lower(self.bound.model[name]), self.axis(name))
-        values |= {
-            name + end: state for name in names for end, (state, _) in self.states.get(name, {}).items()
-        }
+        values |= {name + end: state for name in names for end, (state, _) in self.states.get(name, {}).items()}
         self._refuse_unseen_past()
         scenario = {}
         for name in self.data.keys() - self.covariates:
@@ -104,18 +92,14 @@ class Forecast:
             if self.bound.model[name] in graph_ancestors(
                 map(self.bound.model.rvs_to_values.get, self.bound.model.observed_RVs)
             ):
-                raise ConfregError(
-                    f"{name!r} holds the observations, which steps= continues. Leave it out of data."
-                )
+                raise ConfregError(f"{name!r} holds the observations, which steps= continues. Leave it out of data.")
             if old in ancestors(values.values(), self.ahead.past.__contains__):
                 scenario[old] = constant(self.bound.read_data(name, self.data[name], self.bound.labels))
                 if scenario[old].shape != old.shape:
                     raise ConfregError(
                         f"{name!r} does not run along time here, so data[{name!r}] needs shape {old.shape}."
                     )
-        return dict(
-            zip(values, substitute(list(values.values()), scenario, set(self.ahead.past)), strict=True)
-        )
+        return dict(zip(values, substitute(list(values.values()), scenario, set(self.ahead.past)), strict=True))
 
     def _refuse_unseen_past(self) -> None:
         for past in self.ahead.past:
@@ -160,10 +144,7 @@ class Forecast:
         labels, dim = dict(self.bound.labels), dims[axis]
         if dim in labels and dim in own_labels(given, dims):
             labels[dim] = self.labels(dim, past.shape[axis])
-        future, wanted = (
-            constant(self.bound.read_data(name, given, labels)),
-            self.ahead.resized(past.shape, axis),
-        )
+        future, wanted = (constant(self.bound.read_data(name, given, labels)), self.ahead.resized(past.shape, axis))
         if future.shape[axis] == past.shape[axis] + self.steps:
             future = future.take(slice(past.shape[axis], None), axis)
         if future.shape != wanted:

@@ -106,9 +106,7 @@ def combine_outputs(variables: Mapping[str, xr.DataArray]) -> xr.Dataset:
         return xr.Dataset(variables)
     except ValueError as error:
         sizes = {name: dict(variable.sizes) for name, variable in variables.items()}
-        raise ModelError(
-            f"The outputs {sizes} clash: {error}. Give differing dimensions their own names."
-        ) from error
+        raise ModelError(f"The outputs {sizes} clash: {error}. Give differing dimensions their own names.") from error
 
 
 def from_function(

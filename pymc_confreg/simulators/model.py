@@ -85,9 +85,7 @@ def from_pymc(
     chosen = {
         dim: labels.pop(dim)
         for dim in list(labels)
-        if dim in bound.labels
-        and (steps or not data)
-        and (positions(labels[dim], bound.labels[dim], dim) >= 0).all()
+        if dim in bound.labels and (steps or not data) and (positions(labels[dim], bound.labels[dim], dim) >= 0).all()
     }
     history = {}
     if steps is None:
@@ -107,20 +105,13 @@ def from_pymc(
     for name in variables.keys() - requested if var_names is not None else ():
         variables[name].attrs["on_request"] = 1
     _check_sources(
-        bound,
-        idata,
-        list(values.values()),
-        {*names, *sample_vars},
-        sample_vars,
-        is_forecast=steps is not None,
+        bound, idata, list(values.values()), {*names, *sample_vars}, sample_vars, is_forecast=steps is not None
     )
     for name, variable in variables.items():
         for dim in chosen.keys() & set(variable.dims):
             found = positions(chosen[dim], as_index(variable.get_index(dim)), dim)
             if (found < 0).any():
-                raise ConfregError(
-                    f"With steps=, coords[{dim!r}] must be the future labels; these are in the past."
-                )
+                raise ConfregError(f"With steps=, coords[{dim!r}] must be the future labels; these are in the past.")
             values[name], variables[name] = (
                 values[name].take(found, variable.dims.index(dim)),
                 variables[name].isel({dim: found}),
@@ -136,9 +127,7 @@ def _default_names(bound: BoundModel) -> list[str]:
     split = {f"{variable.name}_observed" for variable in bound.gappy}
     names = [v.name for v in (*bound.model.observed_RVs, *bound.gappy) if v.name not in split]
     if not names:
-        raise ModelError(
-            f"The model has no observed variable. Pass var_names, from {listing(bound.model.named_vars)}."
-        )
+        raise ModelError(f"The model has no observed variable. Pass var_names, from {listing(bound.model.named_vars)}.")
     return names
 
 
@@ -160,9 +149,7 @@ def _describe(bound: BoundModel, name: str, value: Value, time_dim: str | None) 
     axis = time_axis(variable.owner.op, variable) if variable.owner else None
     dims = _dims(bound, name, axis)
     time_dim = time_dim or (None if axis is None else dims[axis])
-    return output(
-        value.shape, dims, bound.labels, variable.dtype, **({"time_dim": time_dim} if time_dim else {})
-    )
+    return output(value.shape, dims, bound.labels, variable.dtype, **({"time_dim": time_dim} if time_dim else {}))
 
 
 def _describe_forecast(
@@ -181,9 +168,7 @@ def _describe_forecast(
         )
         for suffix, (state, count) in forecast.states.get(name, {}).items():
             own = dims[: len(state.shape)]
-            variables[name + suffix] = output(
-                state.shape, own, labels, int, time_dim=dims[axis], n_states=count
-            )
+            variables[name + suffix] = output(state.shape, own, labels, int, time_dim=dims[axis], n_states=count)
         # Observed, or computed from observations alone.
         if variable in bound.observed or past.varies == Varies.NEVER:
             history[name] = output(past.shape, dims, bound.labels).copy(data=bound.observations(variable))
@@ -191,12 +176,7 @@ def _describe_forecast(
 
 
 def _check_sources(
-    bound: BoundModel,
-    idata: Any,
-    values: list[Value],
-    allowed: set[str],
-    sample_vars: list[str],
-    is_forecast: bool,
+    bound: BoundModel, idata: Any, values: list[Value], allowed: set[str], sample_vars: list[str], is_forecast: bool
 ) -> None:
     """Refuse each way in which trajectories would silently not follow the posterior."""
     used, drawn = bound.used(values), bound.drawn(values)
@@ -207,9 +187,7 @@ def _check_sources(
         allowed = allowed if reads_trace and not is_forecast else set(sample_vars)
         if missing := [name for name in free if name not in allowed]:
             transformed = [
-                name
-                for name in bound.posterior
-                if str(name).endswith("__") and str(name).startswith(tuple(missing))
+                name for name in bound.posterior if str(name).endswith("__") and str(name).startswith(tuple(missing))
             ]
             raise ModelError(
                 f"The trace has no {listing(missing)}{f', only the transformed {listing(transformed)}' if transformed else ''}, "

@@ -29,16 +29,12 @@ _STORED_GROUPS = ("predictions", "posterior_predictive", "posterior")
 class StoredPaths(Simulator):
     """Hands out each stored path once. See :func:`from_paths`."""
 
-    def __init__(
-        self, paths: xr.Dataset, posterior: xr.Dataset | None, independent: bool, time_dim: str | None
-    ):
+    def __init__(self, paths: xr.Dataset, posterior: xr.Dataset | None, independent: bool, time_dim: str | None):
         self.paths = {str(name): flat_draws(variable) for name, variable in paths.items()}
         variables = {}
         for name, values in self.paths.items():
             dims = [str(dim) for dim in paths[name].dims if dim not in SAMPLE_DIMS]
-            attrs = {
-                key: value for key, value in paths[name].attrs.items() if key in ("time_dim", "n_states")
-            }
+            attrs = {key: value for key, value in paths[name].attrs.items() if key in ("time_dim", "n_states")}
             attrs |= {"time_dim": time_dim} if time_dim in dims else {}
             variables[name] = output(values.shape[1:], dims, dict(paths.indexes), values.dtype, **attrs)
         self.outputs = xr.Dataset(variables)
@@ -47,12 +43,7 @@ class StoredPaths(Simulator):
         parameters = {} if posterior is None else Draws.from_dataset(posterior).values
         values = watched | {name: _some_columns(values) for name, values in parameters.items()}
         self.draws = Draws(
-            paths["chain"].values,
-            paths["draw"].values,
-            values,
-            True,
-            independent,
-            {**parameters, **self.paths},
+            paths["chain"].values, paths["draw"].values, values, True, independent, {**parameters, **self.paths}
         )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
@@ -66,11 +57,7 @@ def _some_columns(values: Array, most: int = 100) -> Array:
 
 
 def from_paths(
-    paths: Any,
-    var_names: str | Sequence[str] | None = None,
-    *,
-    independent: bool = False,
-    time_dim: str | None = None,
+    paths: Any, var_names: str | Sequence[str] | None = None, *, independent: bool = False, time_dim: str | None = None
 ) -> Simulator:
     """Use trajectories that already exist, each once.
 
@@ -122,18 +109,12 @@ def from_paths(
     if independent:
         notes.append("The stored paths are independent, as declared.")
     elif posterior is None and source != "posterior":
-        notes.append(
-            "Convergence and effective size are judged from the paths alone, without the parameters."
-        )
+        notes.append("Convergence and effective size are judged from the paths alone, without the parameters.")
     simulator.assumptions = (*notes, *trace_assumptions(trace))
     observed = group(trace, "observed_data")
     if observed is not None:
         layout = Layout(simulator.outputs)
-        alike = [
-            name
-            for name in layout.names
-            if name in observed and {*observed[name].dims} == {*layout.dims(name)}
-        ]
+        alike = [name for name in layout.names if name in observed and {*observed[name].dims} == {*layout.dims(name)}]
         simulator.history = observed[alike]
     return simulator
 
@@ -163,9 +144,7 @@ def _labelled(name: str, values: Any) -> xr.DataArray:
         dims = [axis.name or default for axis, default in zip(values.axes, ("path", "step"), strict=True)]
         dims = ["time", "sample"] if isinstance(values.index, pd.DatetimeIndex | pd.PeriodIndex) else dims
         dims = ["sample", "time"] if dims == ["path", "step"] else dims
-        return xr.DataArray(
-            values.to_numpy(dtype=float, na_value=np.nan), [*map(as_index, values.axes)], dims
-        )
+        return xr.DataArray(values.to_numpy(dtype=float, na_value=np.nan), [*map(as_index, values.axes)], dims)
     array = as_floats(values) if np.ma.isMaskedArray(values) else np.asarray(values)
     if array.ndim < 2:
         raise ConfregError(f"Paths need the shape (trajectories, time, ...); {name!r} has {array.shape}.")
@@ -176,9 +155,7 @@ def _as_one_chain(paths: xr.Dataset, time_dim: str | None) -> xr.Dataset:
     first = next(iter(paths.values()))
     free = [d for d in first.dims if d != time_dim and not is_time_like(str(d), as_index(paths.get_index(d)))]
     counter = next((dim for dim in ("sample", "draw") if dim in first.dims), (free or first.dims)[0])
-    bare = paths.drop_vars(
-        [name for name, c in paths.coords.items() if counter in c.dims or name in SAMPLE_DIMS]
-    )
+    bare = paths.drop_vars([name for name, c in paths.coords.items() if counter in c.dims or name in SAMPLE_DIMS])
     return (bare if counter == "draw" else bare.rename({counter: "draw"})).expand_dims("chain")
 
 

@@ -69,11 +69,7 @@ def continue_series(op: Any, series: Series) -> Value:
     inner, past, axis = definition, series.past, series.axis
     while True:
         step = inner.operation
-        if (
-            isinstance(step, ops.Shuffle)
-            and len(step.order) == len(inner.inputs[0].shape)
-            and "x" not in step.order
-        ):
+        if isinstance(step, ops.Shuffle) and len(step.order) == len(inner.inputs[0].shape) and "x" not in step.order:
             past = apply(ops.Shuffle(tuple(np.argsort(step.order).tolist())), past)
             inner, axis = inner.inputs[0], step.order[axis]
         elif isinstance(step, ops.Join) and step.axis == axis:
