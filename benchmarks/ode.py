@@ -67,7 +67,8 @@ def fixed_grid(d, sampled):
         )
         means, sds = (np.array(moment[0]) for moment in solver(starts))
         note(
-            f"means differ by {abs(own['mean'].values - means).max():.1e}, sds by {abs(own['sd'].values - sds).max():.1e}"
+            f"means differ by {abs(own['mean'].values - means).max():.1e}, sds by "
+            f"{abs(own['sd'].values - sds).max():.1e}"
         )
         return solver
 

@@ -70,5 +70,6 @@ if __name__ == "__main__":
         start = seconds(lambda: count(simulator, 10**5, executor=client))
         workers = seconds(lambda: count(simulator, n, executor=client))
     print(
-        f"{n:,} trajectories: {threads:.1f} s on two threads; {workers:.1f} s on two workers, after {start:.1f} s to start"
+        f"{n:,} trajectories: {threads:.1f} s on two threads; {workers:.1f} s on two workers, after {start:.1f} "
+        "s to start"
     )

@@ -199,7 +199,7 @@ def trace_assumptions(idata: Any) -> tuple[str, ...]:
     if "posterior" not in idata.children:
         return ("The draws are from the prior.",) if "prior" in idata.children else ()
     statistics = group(idata, "sample_stats")
-    if statistics is None:
+    if statistics is None or not statistics.data_vars:
         return (
             "The trace has no sampler statistics. If its draws come from a variational approximation, "
             "the claim is about that approximation.",

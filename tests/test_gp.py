@@ -1,6 +1,7 @@
 """Gaussian processes against a dense Algorithm 2, closed forms and scikit-learn."""
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from sklearn.gaussian_process import GaussianProcessRegressor
@@ -178,3 +179,9 @@ def test_the_papers_experiment():
     results, table = pendulum.run()
     assert table.loc["paper", "trajectories"] == 3765 and table.loc["paper", "δ"] < 0.05
     assert results["union"].size < results["band"].size < results["paper"].size
+
+
+def test_states_keep_their_names():
+    table = pd.DataFrame(X, columns=["angle", "speed"])
+    simulator = cr.from_gp(cr.gp.fit(table, method="ml"), x0=pd.Series({"speed": 1, "angle": 2}), steps=1)
+    assert cr.simulate(simulator, 1)["x"].sel(state="angle")[0, 0] == 2

@@ -268,3 +268,11 @@ def test_from_noisy_data_to_a_certified_region():
 def test_bad_problems(options, message):
     with pytest.raises(ValueError, match=message):
         cr.ode.propagate(**{"f": decay, "y0": 1.0, "times": [0, 1]} | options)
+
+
+@pytest.mark.parametrize("length", [0.5, 0.01])
+def test_a_dose_is_not_stepped_over(length):
+    f = lambda y, t, p: -0.1 * y + pt.where((t >= 24) & (t < 24 + length), 50 / length, 0)
+    exact, options = 500 / length * np.expm1(0.1 * length) * np.exp(-2.4), {"y0": 0.0, "times": [0, 48]}
+    assert cr.ode.solve(f, **options).eval()[1, 0] == pytest.approx(exact, rel=1e-3)
+    assert cr.simulate(cr.from_ode(None, f, **options), 1)["y"][0, 1].item() == pytest.approx(exact, rel=1e-3)

@@ -228,3 +228,21 @@ def test_old_paths_are_recognised_but_common_values_are_not_dropped():
             cr.certify(cr.from_paths(again, independent=True), result)
         with pytest.raises(cr.NotCertifiableError, match="never saw"):
             cr.recalibrate(result, again)
+
+
+def test_monitoring_leaves_no_value_unchecked():
+    days = pd.date_range("2025-01-01", periods=3)
+    panel = cr.from_function(
+        None,
+        lambda p, rng, size: rng.normal(size=(size, 3, 2)),
+        dims=["day", "store"],
+        coords={"day": days, "store": ["Lima", "Oslo"]},
+    )
+    result, seen = cr.confidence_region(panel, by="store"), pd.DataFrame({"Oslo": [0, 0], "Lima": [0, 99]}, days[:2])
+    assert result.contains(seen.set_axis(["2025-01-01", "2025-01-02"]), partial=True).values.tolist() == [False, True]
+    for wrong in (
+        seen.rename(columns={"Lima": "lima"}),
+        seen.set_axis(pd.to_datetime(["2025-01-01 00:00", "2025-01-02 09:00"])),
+    ):
+        with pytest.raises(ValueError, match="would go unchecked"):
+            result.contains(wrong, partial=True)

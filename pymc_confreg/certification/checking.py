@@ -49,9 +49,11 @@ class Check:
 
     def __repr__(self) -> str:
         return (
-            f"{int(self.inside.sum())} of {self.inside.size} real trajectories ({self.n_effective:.1f} independent ones) "
+            f"{int(self.inside.sum())} of {self.inside.size} real trajectories ({self.n_effective:.1f} "
+            "independent ones) "
             f"stayed inside: {self.coverage:.1%}, between {self.interval[0]:.1%} and {self.interval[1]:.1%} with "
-            f"{100 * self.confidence:g}% confidence. That {'contradicts' if self.contradicted else 'does not contradict'} "
+            f"{100 * self.confidence:g}% confidence. That "
+            f"{'contradicts' if self.contradicted else 'does not contradict'} "
             f"the certified {percent(self.claimed)}."
         )
 

@@ -98,7 +98,8 @@ class Evidence:
         slowest = f" (the slowest to mix is {self.slowest!r})" if self.slowest and self.ess < self.grid.size else ""
         raise NotCertifiableError(
             f"{asked}, but the draws that can serve as evidence are worth {worth:,.0f}{slowest}. They can certify "
-            f"prob={best:g}. Sample about {draws:,.0f} draws in all instead of {total_draws:,}, or reparameterise; {_OPT_IN}"
+            f"prob={best:g}. Sample about {draws:,.0f} draws in all instead of {total_draws:,}, or "
+            f"reparameterise; {_OPT_IN}"
         )
 
 
@@ -151,7 +152,8 @@ def _weigh(simulator: Simulator, layout: Layout, given: str, seed: int, grid: Ar
         return Evidence("paths" if draws.independent else "draws", grid, draws.stored)
     if grid.shape[1] < diagnostics.FEWEST_DRAWS:
         raise NotCertifiableError(
-            f"Chains of {len(draws.draw)} draws are too short to judge. Sample about 1,000 draws in each of 4 chains; {_OPT_IN}"
+            f"Chains of {len(draws.draw)} draws are too short to judge. Sample about 1,000 draws in each of 4 "
+            f"chains; {_OPT_IN}"
         )
     notes: tuple[str, ...] = ()
     rhat, name = draws.worst_rhat
@@ -159,11 +161,13 @@ def _weigh(simulator: Simulator, layout: Layout, given: str, seed: int, grid: Ar
         draws = _trajectory_summaries(simulator, layout, seed)
         if draws.exact or draws.worst_rhat[0] > _MAX_SUMMARY_RHAT:
             raise NotCertifiableError(
-                f"The chains have not converged: R-hat of {name!r} is {rhat:.3g}, above {diagnostics.MAX_RHAT}. Sample about "
+                f"The chains have not converged: R-hat of {name!r} is {rhat:.3g}, above {diagnostics.MAX_RHAT}. "
+                "Sample about "
                 f"{4 * draws.grid.size:,} draws in all, tune for longer, or reparameterise; {_OPT_IN}"
             )
         notes = (
-            f"The chains disagree on {name!r} (R-hat {rhat:.3g}) but agree on summaries of their trajectories, by which they were judged.",
+            f"The chains disagree on {name!r} (R-hat {rhat:.3g}) but agree on summaries of their trajectories, "
+            "by which they were judged.",
         )
     return Evidence("posterior", grid, draws.stored, *draws.smallest_ess(grid), notes)
 

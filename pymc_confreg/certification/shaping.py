@@ -110,7 +110,7 @@ def confidence_region(
             f"Calibration would keep over {MAX_SCORES:,} scores. Lower n_samples, or use fewer groups in by."
         )
 
-    design = study.design(design_pool, min(deltas), side)
+    design = study.design(design_pool, min(deltas), side, most=min(10_000, max(1000, batch.n)))
     family, previews = fit_shape(design), study.previews(design, probs)
     del design
 

@@ -81,7 +81,7 @@ class Study:
     runner: Runner
     pointwise: list[Intervals] = field(default_factory=list)
 
-    def design(self, pool: Array, delta: float, side: str = "both", most: int = 10_000) -> Design:
+    def design(self, pool: Array, delta: float, side: str = "both", *, most: int) -> Design:
         """Simulate the design batch from some draws."""
         n = max(64, min(most, _DESIGN_VALUES // self.layout.size))
         n = min(n, len(pool)) if self.simulator.draws and self.simulator.draws.stored else n

@@ -34,7 +34,7 @@ class LaneByLane(ops.Operation):
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
         """Run it."""
-        rng, lanes, inputs = (*inputs[:2], inputs[2:]) if self.random else (None, ops.widest(inputs), inputs)
+        rng, lanes, inputs = self.split(inputs)
         types = [source.type for source in self.node.inputs]
         with _LOCK:
             results = [

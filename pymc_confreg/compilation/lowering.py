@@ -171,7 +171,12 @@ def lower_operation(op: Any, node: Apply, *inputs: Value) -> Any:
 
 
 def _rule(*kinds: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda rule: [lower_operation.register(kind, rule) for kind in kinds][0]
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        for kind in kinds:
+            lower_operation.register(kind, rule)
+        return rule
+
+    return register
 
 
 @_rule(ViewOp, basic.TensorFromScalar, basic.ScalarFromTensor, SpecifyShape, MinibatchRandomVariable)
@@ -291,7 +296,7 @@ def _reduce(op: Any, node: Apply, x: Value) -> Value | None:
 @_rule(Argmax)
 def _argmax(op: Any, node: Apply, x: Value) -> Value | None:
     axes = _axes(op, x)
-    return apply(ops.Stacked(functools.partial(np.argmax, axis=axes[0] + 1)), x) if len(axes) == 1 else None
+    return apply(ops.Stacked(lambda stack: stack.argmax(axes[0] + 1)), x) if len(axes) == 1 else None
 
 
 @_rule(extra_ops.CumOp)

@@ -21,6 +21,10 @@ class Operation:
         """Apply to arrays with lanes. A random operation first gets a generator and the number of lanes."""
         raise NotImplementedError
 
+    def split(self, arguments: tuple[Any, ...]) -> tuple[Any, int, tuple[Array, ...]]:
+        """Return the generator, the number of lanes and the arrays, whether or not the operation is random."""
+        return (arguments[0], arguments[1], arguments[2:]) if self.random else (None, widest(arguments), arguments)
+
 
 def widest(arrays: Sequence[Array]) -> int:
     """Count the lanes that some arrays have together."""

@@ -37,8 +37,9 @@ def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps:
                 "Give the start the shape that the transition returns."
             )
     results, sequences = [*following, *outputs], list(sequences)
-    moving, fixed, body = {*states, *items}, {}, []
-    for value in ancestors(results, lambda value: value.serial < first):
+    moving, body = {*states, *items}, []
+    fixed: dict[Value, None] = {}
+    for value in ancestors(results, lambda earlier: earlier.serial < first):
         if value.serial < first or value.operation is None:
             continue
         depends = not moving.isdisjoint(value.inputs)
@@ -51,7 +52,7 @@ def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps:
         else:
             continue
         moving.add(value)
-    for value in [*results, *(source for value in body for source in value.inputs)]:
+    for value in [*results, *(source for node in body for source in node.inputs)]:
         if value not in moving and not value.is_literal:
             fixed[value] = None
     for value in outputs:
@@ -85,15 +86,15 @@ class Loop(ops.Operation):
 
     def __call__(self, *inputs: Array) -> tuple[Array, ...]:
         """Run all steps."""
-        rng, lanes, inputs = (*inputs[:2], inputs[2:]) if self.random else (None, ops.widest(inputs), inputs)
+        rng, lanes, inputs = self.split(inputs)
         n_states, n_fixed, _ = self.counts
         held, sequences = (inputs[: n_states + n_fixed], [s[: self.steps] for s in inputs[n_states + n_fixed :]])
         if self.source is not None and lanes * math.prod(self.series or ()) > 1:
-            return self._run_compiled(self.source, held, sequences, int(lanes))
+            return self._run_compiled(self.source, held, sequences, lanes)
         outputs = tuple(np.empty((self.steps, *shape, lanes)) for shape in self.output_shapes)
         states = list(held[:n_states])
         for t in range(self.steps):
-            results = self.program([*states, *held[n_states:], *(s[t] for s in sequences)], rng, int(lanes))
+            results = self.program([*states, *held[n_states:], *(s[t] for s in sequences)], rng, lanes)
             states = results[:n_states]
             for output, result in zip(outputs, results[n_states:], strict=True):
                 output[t] = result

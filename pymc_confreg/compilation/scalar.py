@@ -6,6 +6,7 @@ Its text holds only numbers and our own names, never a user's.
 
 import functools
 import hashlib
+import inspect
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -180,5 +181,5 @@ def compile_step(source: str) -> Any:
 
 def source_version(*modules: Any) -> int:
     """Hash modules whose kernels end up inside cached code, so that an upgrade never loads the old ones."""
-    text = b"".join(Path(module.__file__).read_bytes() for module in (machine, *modules))
+    text = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (machine, *modules))
     return int.from_bytes(hashlib.sha256(text).digest()[:8])

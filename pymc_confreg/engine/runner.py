@@ -1,7 +1,6 @@
 """The loop over blocks: on threads or an executor, in order, with bounded work in flight."""
 
 import contextlib
-import functools
 import os
 import time
 from collections import deque
@@ -54,7 +53,7 @@ class Runner:
             else:
                 pool = stack.enter_context(ThreadPoolExecutor(width, "pymc-confreg"))
                 results = _in_order(
-                    batch.n_blocks, functools.partial(pool.submit, run_blocks, job), width, seconds=0.02
+                    batch.n_blocks, lambda blocks: pool.submit(run_blocks, job, blocks), width, seconds=0.02
                 )
             stack.callback(results.close)
             yield _with_progress(results, batch, stack) if self.progressbar else results

@@ -9,7 +9,15 @@ from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.draws import trace_assumptions
 from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count
 from pymc_confreg.gp import hyperparameters, kernels
-from pymc_confreg.gp.process import KEPT_VALUES, GaussianProcess, as_rows, training_pairs, trend_features
+from pymc_confreg.gp.process import (
+    KEPT_VALUES,
+    GaussianProcess,
+    as_rows,
+    column_names,
+    in_order,
+    training_pairs,
+    trend_features,
+)
 from pymc_confreg.seeds import read_seed
 
 MAX_SAMPLED = 1000
@@ -69,6 +77,8 @@ def fit(
     """
     check_choice("method", method, ("mixture", "mcmc", "ml"))
     lags, input_lags = check_count("lags", lags), check_count("input_lags", input_lags)
+    names = {"outputs": column_names(x if x_next is None else x_next), "controls": column_names(u)}
+    x, u = in_order(x, names["outputs"]), in_order(u, names["controls"])
     if x_next is None:
         x, x_next = _pairs_of_runs(x, u, lags, input_lags)
     elif lags > 1 or input_lags > 1:
@@ -78,7 +88,8 @@ def fit(
     x, y = training_pairs(x, x_next, kernel, mean, inducing)
     if len(x) < 3:
         raise ConfregError(
-            f"Learning hyperparameters takes at least 3 whole pairs; there are {len(x)}. Or give them to GaussianProcess."
+            f"Learning hyperparameters takes at least 3 whole pairs; there are {len(x)}. Or give them to "
+            "GaussianProcess."
         )
     is_sampled = method == "mcmc"
     if is_sampled and len(x) > MAX_SAMPLED:
@@ -108,7 +119,7 @@ def fit(
         ]
     )
 
-    def natural(theta: Array) -> dict[str, Array]:
+    def natural(theta: Array) -> dict[str, Any]:
         values = np.exp(theta)
         return {
             "lengthscale": values[..., :-2] * x_unit,
@@ -139,7 +150,7 @@ def fit(
         gp.assumptions = (
             f"The posterior of the GP's hyperparameters is approximated by {count} draws, taken as given.",
         )
-    gp.lags, gp.input_lags = lags, input_lags
+    gp.lags, gp.input_lags, gp.names = lags, input_lags, names
     return gp
 
 

@@ -61,7 +61,8 @@ class Functions:
         size = count * self.shared.shape[1] + count * (count + 1) // 2
         if size > MAX_FACTOR_VALUES:
             raise LimitError(
-                f"A trajectory keeps visiting new parts of the GP, and its factor is past {MAX_FACTOR_VALUES:,} values. "
+                f"A trajectory keeps visiting new parts of the GP, and its factor is past {MAX_FACTOR_VALUES:,} "
+                "values. "
                 "Ask for fewer steps, or use a smoother kernel."
             )
         for name, length in (("rows", size), ("points", count), ("innovations", count)):
@@ -72,7 +73,7 @@ class Functions:
 
     def __call__(self, x: Array, normals: Array) -> Array:
         """Reveal each lane's function at its column of ``x``, (input, lane)."""
-        self._reserve(self.counts.max() + 1)
+        self._reserve(int(self.counts.max()) + 1)
         gp, own = self.gp, (self.rows, self.points, self.innovations, self.counts)
         values = _reveal(
             gp.kind, gp.scaled(x, self.lengthscale), normals, self.shared, self.shared_factor, self.weights, *own

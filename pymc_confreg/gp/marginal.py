@@ -52,7 +52,8 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     if posterior is None:
         raise ModelError("from_marginal needs a trace. For known hyperparameters, use cr.gp.GaussianProcess.")
     bound, shape = (BoundModel(model, posterior, (), keep_observed=True), [posterior.sizes[dim] for dim in SAMPLE_DIMS])
-    kinds, inputs, targets, tables = set(), [], [], []
+    kinds, targets, tables = set(), [], []
+    inputs: list[Any] = []
     for gp in gps:
         kind, parts = _parts(gp)
         x, y, *hyperparameters = values = [bound.lower(pt.as_tensor(part)) for part in parts]
@@ -64,7 +65,9 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
             hyperparameters[0].broadcast(x.shape[1:]),
             *(value.reshape([]) for value in hyperparameters[1:]),
         ]
-        kinds.add(kind), inputs.append(x.data), targets.append(y.data)  # type: ignore[func-returns-value]
+        kinds.add(kind)
+        inputs.append(x.data)
+        targets.append(y.data)
         tables.append(
             [np.concatenate(pieces) for pieces in zip(*per_draw(hyperparameters, shape[0] * shape[1]), strict=True)]
         )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from scipy import linalg
 
@@ -25,6 +26,22 @@ def as_rows(values: Any, name: str) -> Array:
     if rows.ndim not in (1, 2) or np.isinf(rows).any():
         raise ConfregError(f"{name} must be finite numbers, shaped (points,) or (points, columns); got {rows.shape}.")
     return np.array(rows if rows.ndim == 2 else rows[:, None])
+
+
+def column_names(table: Any) -> list[Any] | None:
+    """Return the names of a DataFrame's columns, or of the first in a list of them."""
+    first = table[0] if isinstance(table, list | tuple) and len(table) else table
+    return list(first.columns) if isinstance(first, pd.DataFrame) else None
+
+
+def in_order(values: Any, names: list[Any] | None) -> Any:
+    """Order a table's columns, or a row's entries, by name where they have those names."""
+    if isinstance(values, list | tuple):
+        return [in_order(item, names) for item in values]
+    labels = (
+        values.columns if isinstance(values, pd.DataFrame) else values.index if isinstance(values, pd.Series) else ()
+    )
+    return values[names] if names and set(labels) == set(names) else values
 
 
 def training_pairs(x: Any, y: Any, kernel: str, mean: str, inducing: int | None) -> tuple[Array, Array]:
@@ -111,6 +128,7 @@ class GaussianProcess:
         self.noise_sd = _hyperparameter("noise_sd", noise_sd, (self.n_outputs,))
         self.posterior: xr.Dataset | None = None
         self.lags = self.input_lags = 1
+        self.names = {"outputs": column_names(y), "controls": None}
         self.assumptions: tuple[str, ...] = ("The GP's hyperparameters are taken as given.",)
         self.tables = {name: getattr(self, name)[None] for name in ("lengthscale", "amplitude", "noise_sd")}
         self._bases: dict[tuple[int, int], Basis] = {}
@@ -120,13 +138,14 @@ class GaussianProcess:
         cls, x: Array, y: Array, posterior: xr.Dataset, assumptions: tuple[str, ...], **options: Any
     ) -> "GaussianProcess":
         """Make one whose hyperparameters are draws, shaped (chain, draw, output, ...)."""
-        gp = cls(x, y, **{str(name): v.median(["chain", "draw"]).values for name, v in posterior.items()}, **options)
+        options |= {str(name): draws.median(["chain", "draw"]).values for name, draws in posterior.items()}
+        gp = cls(x, y, **options)
         gp.posterior, gp.assumptions, gp.tables = (posterior, assumptions, dict(Draws.from_dataset(posterior).values))
         return gp
 
     def __repr__(self) -> str:
-        how = "given" if self.posterior is None else "sampled"
-        return f"<GaussianProcess {self.kernel}, {self.n_inputs} -> {self.n_outputs}, {len(self.x):,} pairs, {how} hyperparameters>"
+        shape = f"{self.n_inputs} -> {self.n_outputs}"
+        return f"<GaussianProcess {self.kernel}, {shape}, {len(self.x):,} pairs, hyperparameter sets: {self.n_draws}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_bases": {}}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.compilation.graph import Program, placeholder
@@ -12,7 +13,7 @@ from pymc_confreg.compilation.variates import standard_normal
 from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ConfregError, check_count
 from pymc_confreg.gp.functions import Functions
-from pymc_confreg.gp.process import GaussianProcess
+from pymc_confreg.gp.process import GaussianProcess, in_order
 from pymc_confreg.layout.cells import output
 from pymc_confreg.simulators.compiled import UserCode, as_tensor
 from pymc_confreg.simulators.dynamics import read_inputs
@@ -27,6 +28,7 @@ class GPSimulator(Simulator):
 
     def __init__(
         self,
+        outputs: xr.Dataset,
         transition: GaussianProcess,
         observation: GaussianProcess | None,
         start: Program,
@@ -52,9 +54,8 @@ class GPSimulator(Simulator):
             f"The GP's posterior is approximated with {gp.inducing} inducing points." for gp in models if gp.inducing
         ]
         self.assumptions = tuple(dict.fromkeys(notes))
-
-    def fit_block_size(self) -> None:
-        """Size blocks by how much memory two trial trajectories take."""
+        self.outputs = outputs
+        # Blocks are sized by the memory that two trial trajectories take.
         _, functions = self._roll(np.arange(2) * (self.draws is not None), np.random.default_rng(0))
         lanes = int(np.clip(_VALUES_PER_BLOCK // sum(f.rows.shape[1] for f in functions), 1, 256))
         self.block_size = lanes * self.n_components
@@ -155,11 +156,14 @@ def from_gp(
     if not all(isinstance(gp, GaussianProcess) for gp in (transition, observation or transition)):
         raise ConfregError("from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes.")
     steps, d, code = check_count("steps", steps), transition.n_outputs, UserCode(None)
-    variables = {"x": output((steps + 1, d), ["time", "state"], coords or {}, time_dim="time")}
+    names = {"state": transition.names["outputs"], "output": observation and observation.names["outputs"]}
+    coords = {dim: labels for dim, labels in names.items() if labels} | dict(coords or {})
+    x0, inputs = in_order(x0, transition.names["outputs"]), in_order(inputs, transition.names["controls"])
+    variables = {"x": output((steps + 1, d), ["time", "state"], coords, time_dim="time")}
     if observation:
         if observation.n_inputs != d:
             raise ConfregError(f"The observation GP has {observation.n_inputs} inputs, but the state has {d} values.")
-        variables["y"] = output((steps + 1, observation.n_outputs), ["time", "output"], coords or {}, time_dim="time")
+        variables["y"] = output((steps + 1, observation.n_outputs), ["time", "output"], coords, time_dim="time")
     start = code.lower(as_tensor(x0))
     if start.size != transition.lags * d or not np.isfinite(start.probe).all():
         raise ConfregError(
@@ -188,7 +192,5 @@ def from_gp(
         if len(process_sd) not in (1, d) or not (np.isfinite(process_sd) & (process_sd >= 0)).all():
             raise ConfregError(f"process_sd must be one sd, or {d}, from 0 up; got {process_sd}.")
     first = Program([], [start.reshape((transition.lags, d))])
-    simulator = GPSimulator(transition, observation, first, steps, controls.astype(float), feedback, process_sd)
-    simulator.outputs = combine_outputs(variables)
-    simulator.fit_block_size()
-    return simulator
+    outputs = combine_outputs(variables)
+    return GPSimulator(outputs, transition, observation, first, steps, controls.astype(float), feedback, process_sd)

@@ -129,7 +129,7 @@ def state_probabilities(
     """
     decoder = _aligned_decoder(idata, model, var_name)
     pieces = (np.stack(laws, axis=1) for _, *laws in decoder.passes())
-    laws = (
+    laws: Any = (
         np.concatenate(list(pieces)).swapaxes(0, 1) if by_draw else sum(p.sum(axis=0) for p in pieces) / decoder.n_draws
     )
     return xr.Dataset(
@@ -205,7 +205,7 @@ def relabel(
     *,
     state_dims: str | Sequence[str] | None = None,
 ) -> Any:
-    """Number the states of every draw as the best-fitting draw of the first chain does.
+    """Make every draw number its states as the best-fitting draw of the first chain does.
 
     Forecasts and the other functions here do this by themselves when the chains disagree.
 
@@ -253,7 +253,8 @@ def relabel(
     after = np.concatenate([totals for totals, _, _ in _Decoder(relabelled, model, var_name).passes()])
     if not np.allclose(np.concatenate(before), after, rtol=1e-6):
         raise ModelError(
-            f"Permuting the dimensions {listing(sorted(map(str, dims)))} changes the likelihood, so they are not just the "
+            f"Permuting the dimensions {listing(sorted(map(str, dims)))} changes the likelihood, so they are "
+            "not just the "
             "states' labels. Name those that are in state_dims, or order the states by a constraint and fit again."
         )
     if not (isinstance(idata, xr.DataTree) and "posterior" in idata.children):
@@ -269,7 +270,7 @@ def _permuted(variable: xr.DataArray, dims: set[Any], order: Array) -> xr.DataAr
     for axis, dim in enumerate(ordered.dims):
         if dim in dims:
             values = np.take_along_axis(
-                values, np.expand_dims(order, [a for a in range(2, values.ndim) if a != axis]), axis
+                values, np.expand_dims(order, tuple(a for a in range(2, values.ndim) if a != axis)), axis
             )
     return ordered.copy(data=values)
 

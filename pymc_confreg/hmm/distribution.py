@@ -177,7 +177,7 @@ class HiddenMarkov(Distribution):
         if shape is None:
             size = pt.broadcast_shape(P[..., 0, 0], emission[(..., *[0] * (core + 1))], pt.zeros(1))
         else:
-            shape = tuple(shape) if np.iterable(shape) and getattr(shape, "ndim", 1) else (shape,)
+            shape = tuple(shape) if np.iterable(shape) and getattr(shape, "ndim", None) != 0 else (shape,)
             size = shape[: len(shape) - core]
         return cls.rv_op(P, first, emission, tuple(size), dtype or emission.dtype)
 
@@ -237,8 +237,9 @@ def _logp(
 
 @_change_dist_size.register(HiddenMarkovRV)
 def _resize(op: HiddenMarkovRV, rv: Variable, new_size: Any, expand: bool = False) -> Variable:
+    P, first, emission, _ = rv.owner.inputs
     old = tuple(rv.shape)[: rv.ndim - op.ndim_supp + 1]
-    return op.rv_op(*rv.owner.inputs[:3], (*new_size, *(old if expand else old[-1:])), rv.dtype)
+    return op.rv_op(P, first, emission, (*new_size, *(old if expand else old[-1:])), rv.dtype)
 
 
 @_support_point.register(HiddenMarkovRV)

@@ -127,7 +127,7 @@ def _best_start(sequences: Array, n_states: int, emission: str, rng: np.random.G
             chosen.append(rng.choice(seen, p=gaps / gaps.sum()))
         means.append(np.array(chosen))
     stays = (0.0, 0.8)
-    runs = [
+    runs: list[tuple[float, Array, Array, float]] = [
         (0.0, stays[i % 2] * np.eye(n_states) + (1 - stays[i % 2]) / n_states, mean, seen.std() / n_states)
         for i, mean in enumerate(means)
     ]

@@ -89,7 +89,7 @@ class Layout:
         return stated if stated in free else guess_time_dim(free)
 
     def _number(self, name: str, dims: Sequence[str]) -> Array:
-        """Number a variable's cells by their position along ``dims`` alone."""
+        """Index a variable's cells by their position along ``dims`` alone."""
         number = np.zeros(self.shapes[name], dtype=np.int64)
         grids = dict(zip(self.dims(name), np.indices(self.shapes[name], sparse=True), strict=True))
         for dim in dims:

@@ -32,6 +32,12 @@ def positions(wanted: pd.Index, available: pd.Index, dim: str) -> Array:
     if not available.is_unique:
         repeated = available[available.duplicated()]
         raise ConfregError(f"The labels of {dim!r} repeat ({listing(repeated)}). Give each once.")
+    if _is_dated(wanted) and wanted.dtype.kind != "m" and available.inferred_type == "string":
+        available = pd.DatetimeIndex(pd.to_datetime(available, errors="coerce", format="mixed"))
+    if all(isinstance(index, pd.DatetimeIndex) for index in (wanted, available)) and (wanted.tz is None) != (
+        available.tz is None
+    ):
+        raise ConfregError(f"Only one side's dates of {dim!r} have a time zone. Use tz_localize to make them alike.")
     if isinstance(wanted, pd.PeriodIndex) and isinstance(available, pd.DatetimeIndex):
         return positions(wanted, available.to_period(wanted.freq), dim)
     if isinstance(wanted, pd.DatetimeIndex) and isinstance(available, pd.PeriodIndex):

@@ -145,6 +145,8 @@ def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.
         wanted, size = layout.labels(dim), array.sizes[dim]
         if dim in array.indexes:
             found = positions(wanted, as_index(array.indexes[dim]), dim)
+            if partial and (found < 0).any():
+                _refuse_near_misses(wanted, as_index(array.indexes[dim]), found, dim, dim == layout.time_dim(name))
         elif size == len(wanted) or (partial and size < len(wanted) and dim == layout.time_dim(name)):
             found = np.where(np.arange(len(wanted)) < size, np.arange(len(wanted)), -1)
         else:
@@ -157,6 +159,22 @@ def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.
         array = array.isel({dim: found}).drop_vars(dim, errors="ignore")
         array = array.where(xr.DataArray(found >= 0, dims=dim)) if (found < 0).any() else array
     return array
+
+
+def _refuse_near_misses(wanted: pd.Index, given: pd.Index, found: Array, dim: str, is_time: bool) -> None:
+    """Refuse values that would go unchecked because their label is misspelt, or is between two times."""
+    strays = given.delete(found[found >= 0])
+    if is_time and wanted.dtype.kind == given.dtype.kind and wanted.dtype.kind in "iufmM":
+        # Times outside the horizon are harmless, and so are extra ones while none is lacking so far.
+        lacking = wanted[(found < 0) & (wanted <= given.max())]
+        strays = strays[(strays >= wanted.min()) & (strays <= wanted.max()) & bool(len(lacking))]
+    elif is_time:
+        return
+    if len(strays):
+        raise ConfregError(
+            f"The region has no {dim} = {listing(strays)}, so those values would go unchecked. "
+            f"Relabel them as one of {listing(wanted)}, or drop them."
+        )
 
 
 def _spans(layout: Layout) -> str:

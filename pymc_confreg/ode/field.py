@@ -1,7 +1,7 @@
 """A vector field ``f(y, t, p)``: its derivatives, and machine code for them."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from pymc_confreg.simulators.function import Parameters
 MAX_DIMENSION = 200
 # An ODE's field runs thousands of times per solve, so longer code still pays for its compiling.
 _MOST_STATEMENTS = 2500
+_SCANNED, _FEWEST_STEPS = 1 << 15, 256
 
 
 def read_times(times: Any, t0: Any) -> tuple[Array, float]:
@@ -57,7 +58,10 @@ class Field:
             raise LimitError(f"An ODE may have up to {MAX_DIMENSION} states; this has {self.d}.")
         self.y, self.t = pt.tensor(shape=(self.d,), dtype="float64"), pt.dscalar()
         p = Parameters(names, lambda name: pt.tensor(shape=shape_of(name), dtype="float64"), "params or the trace")
-        rate = as_tensor(f(self.y, self.t, p)).astype("float64").flatten()
+        try:
+            rate = as_tensor(f(self.y, self.t, p)).astype("float64").flatten()
+        except (TypeError, IndexError) as error:
+            raise ModelError(f"f(y, t, p) must be written in PyTensor, with pt.where for if: {error}") from error
         self.names, self.parameters = list(p.used), list(p.used.values())
         self.inputs = [self.y, self.t, *self.parameters]
         self.sizes = [int(np.prod(variable.type.shape)) for variable in self.inputs]
@@ -92,6 +96,29 @@ class Field:
             derivatives.append(graph_replace(derivative, {direction: self.rate}, strict=False))
         lower = Lowering(dict(zip(self.inputs, [y0.reshape([self.d]), constant(t0), *parameters], strict=True)))
         return join([lower(derivative).expand(0) for derivative in derivatives], 0)
+
+    def longest_step(self, max_step: float | None, y0: Value, parameters: list[Value], t0: float, end: float) -> float:
+        """Return ``max_step``, or else a step too short to jump over anything that ``f`` does in time.
+
+        Error control cannot notice a dose that no step lands on, so ``f`` is scanned, at example values.
+        """
+        if max_step is not None or end <= t0 or self.t not in graph_inputs([self.rate]):
+            return float(max_step or np.inf)
+        given = self._placeholders()
+        # Beside the start, where terms that are multiplied by a state of 0 show too.
+        examples = [
+            1.01 * y0.probe.reshape(-1, 1) + 0.01,
+            np.linspace(t0, end, _SCANNED + 1),
+            *(p.probe for p in parameters),
+        ]
+        (rates,) = Program(list(given.values()), [Lowering(given)(self.rate)])(examples)
+        variation = lambda samples: np.nansum(np.abs(np.diff(samples)), axis=-1)
+        stride = _SCANNED // _FEWEST_STEPS
+        while stride > 1 and any(
+            (variation(rates[:, i::stride]) < 0.98 * variation(rates)).any() for i in range(stride)
+        ):
+            stride //= 2
+        return stride * (end - t0) / _SCANNED
 
     def step(self, width: int, by_parameters: bool) -> "Step":
         """Make code that reads y, t and the parameters, and writes f, then its derivative by each y (and parameter)."""
@@ -160,7 +187,7 @@ class Step:
         return compile_step(self.source) if self.source else c_function(self.function, cache=False)
 
 
-def _unpacked(vector: Variable, variables: list[Variable]) -> Mapping[Variable, Variable]:
+def _unpacked(vector: Variable, variables: list[Variable]) -> dict[Variable, Variable]:
     ends = np.cumsum([0] + [int(np.prod(v.type.shape)) for v in variables])
     return {v: vector[ends[i] : ends[i + 1]].reshape(v.type.shape) for i, v in enumerate(variables)}
 

@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     diffusion: float
     is_ek1: bool
     max_steps: int
+    max_step: float
 
 
 class Record(NamedTuple):
@@ -161,7 +162,7 @@ def _update(
     root: Array,
 ) -> None:
     """Condition on a zero residual, in the lanes whose step is accepted."""
-    (n, m), d, accepted = root.shape[:2], len(innovation), get(span, 1)
+    n, d, accepted = len(root), len(innovation), get(span, 1)
     for a in range(d):
         total = get(rate, a) - get(predicted, d + a)
         for b in range(a):
@@ -210,7 +211,7 @@ def _first_step(mean: Array, d: int, settings: Settings, lane: int) -> float:
 def run_filter(
     field: int, taylor: Array, parameters: Array, at_end: Array, settings: Settings, record: Record
 ) -> tuple[int, Array]:
-    """Filter to the end. Return the steps recorded, −1 if they do not fit, and each lane's sd factor, NaN if it failed."""
+    """Return the steps recorded (−1 if they do not fit), and each lane's sd factor (NaN if it failed)."""
     order, n = len(at_end) - 1, len(taylor)
     d = n // (order + 1)
     n_in, duration = d + 1 + len(parameters), settings.end - settings.t0
@@ -242,6 +243,7 @@ def run_filter(
             record.innovation[k],
         )
         for lane in range(WIDTH):
+            wanted[lane] = min(wanted[lane], settings.max_step) if is_adaptive else settings.dt
             reached = t[lane] + wanted[lane] if is_adaptive else settings.t0 + (k + 1) * settings.dt
             reached = (
                 settings.end if settings.end - reached < (0.1 if is_adaptive else 1e-6) * wanted[lane] else reached
@@ -265,6 +267,8 @@ def run_filter(
         for lane in range(WIDTH):
             if going[lane] and is_adaptive:
                 ratio = np.sqrt(error[0, lane]) + 1e-10 if error[0, lane] < np.inf else 1e10
+                # Across a jump in f no step is short enough for the tolerance, so very short ones get slack.
+                ratio *= 1e-4 if h[0, lane] < 1e-11 * duration else 1.0
                 if ratio <= 1:
                     growth, previous[lane] = (
                         (previous[lane] ** 0.4 / ratio**0.7) ** (1 / (order + 1)),

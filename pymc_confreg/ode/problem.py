@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,7 @@ _RECORD_BYTES = 2e9
 def check_positive(**numbers: Any) -> None:
     """Refuse a step, tolerance or diffusion that is given but is no positive number."""
     for name, number in numbers.items():
-        if number is not None and not (
-            np.isscalar(number) and not isinstance(number, str) and 0 < float(number) < math.inf
-        ):  # type: ignore[arg-type]
+        if number is not None and not (isinstance(number, Real) and 0 < float(number) < math.inf):
             raise ConfregError(f"{name} must be a positive number; got {number!r}.")
 
 
@@ -80,13 +79,14 @@ class Problem:
         *,
         order: int,
         dt: float | None,
+        max_step: float | None = None,
         rtol: float,
         atol: float,
         method: str,
         diffusion: float | None,
     ) -> None:
         self.times, t0 = read_times(times, t0)
-        check_positive(dt=dt, rtol=rtol, atol=atol, diffusion=diffusion)
+        check_positive(dt=dt, max_step=max_step, rtol=rtol, atol=atol, diffusion=diffusion)
         if check_count("order", order) > 5:
             raise ConfregError(f"order may be 1 to 5; got {order}.")
         given, order = dict(params or {}), int(order)
@@ -105,10 +105,19 @@ class Problem:
                 "Use a larger dt, a lower order, or dt=None for steps that adapt."
             )
         is_ek1 = check_choice("method", method, ("ek1", "ek0")) == "ek1"
-        settings = Settings(
-            t0, float(self.times[-1]), float(dt or 0), float(rtol), float(atol), float(diffusion or 0), is_ek1, most
-        )
         parameters = [code.lower(self.p[name]) for name in field.names]
+        longest = field.longest_step(max_step, start, parameters, t0, self.times[-1])
+        settings = Settings(
+            t0,
+            float(self.times[-1]),
+            float(dt or 0),
+            float(rtol),
+            float(atol),
+            float(diffusion or 0),
+            is_ek1,
+            most,
+            longest,
+        )
         self.filter = Filter(field.step(WIDTH, by_parameters=False), settings, order, self.times)
         self.inputs: list[Value] = [field.taylor(start, t0, parameters, order), packed(parameters)]
 

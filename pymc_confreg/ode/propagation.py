@@ -180,7 +180,8 @@ class _Quadrature:
         """Extend independent scramblings until they agree."""
         from scipy.stats import qmc
 
-        dimension, parts = self.nodes.dimension, []
+        dimension = self.nodes.dimension
+        parts: list[_Mixture] = []
         engines = [qmc.Sobol(max(dimension, 1), rng=rng) for rng in self.seeds.spawn(_REPLICATES)]
         for size in sizes:
             more = [
@@ -229,6 +230,7 @@ def propagate(
     components: bool = False,
     order: int = 3,
     dt: float | None = None,
+    max_step: float | None = None,
     rtol: float = 1e-6,
     atol: float = 1e-9,
     method: str = "ek1",
@@ -255,7 +257,7 @@ def propagate(
         Of the mean and the sd, at every time, as a share of the sd.
     components : bool
         Also return each node's ``weight``, ``component_mean`` and ``component_cov``.
-    order, dt, rtol, atol, method, diffusion, coords
+    order, dt, max_step, rtol, atol, method, diffusion, coords
         As for :func:`pymc_confreg.from_ode`.
     random_seed, cores, executor, progressbar
         As for :func:`pymc_confreg.confidence_region`.
@@ -277,7 +279,19 @@ def propagate(
     _check_nodes(0 if n_nodes is None else (n_nodes := check_count("n_nodes", n_nodes)))
     code = _ByInversion(read_posterior(open_trace(idata)))
     problem = Problem(
-        code, f, y0, times, t0, params, order=order, dt=dt, rtol=rtol, atol=atol, method=method, diffusion=diffusion
+        code,
+        f,
+        y0,
+        times,
+        t0,
+        params,
+        order=order,
+        dt=dt,
+        max_step=max_step,
+        rtol=rtol,
+        atol=atol,
+        method=method,
+        diffusion=diffusion,
     )
     nodes = _Nodes(problem, coords)
     quadrature = _Quadrature(nodes, Runner(cores, executor, progressbar), read_seed(random_seed), components)

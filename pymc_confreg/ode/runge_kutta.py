@@ -14,7 +14,7 @@ _jit = numba.njit(error_model="numpy", fastmath={"contract"})
 
 
 def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
-    """Make ``solve(y0, parameters, t0, times, rtol, atol, max_steps)``, shaped (time, 1 + n_columns, d).
+    """Make ``solve(y0, parameters, t0, times, rtol, atol, max_steps, max_step)``, shaped (time, 1 + n_columns, d).
 
     Column 0 is the solution; the next are its derivatives by y0, then by the parameters. A failed solve is NaN.
     """
@@ -37,7 +37,9 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
                 stages[stage, (1 + column) * d + a] = total
 
     @_jit
-    def solve(y0: Array, parameters: Array, t0: float, times: Array, rtol: float, atol: float, max_steps: int) -> Array:
+    def solve(
+        y0: Array, parameters: Array, t0: float, times: Array, rtol: float, atol: float, max_steps: int, max_step: float
+    ) -> Array:
         solution, stages = np.empty((len(times), 1 + n_columns, d)), np.empty((7, size))
         work, z, trial = np.zeros(n_in + (1 + d + n_parameters) * d), np.zeros(size), np.empty(size)
         flat = solution.reshape(len(times), size)
@@ -51,8 +53,8 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
         # Of the output times, only the last affects the steps.
         t, end, waiting, previous = t0, times[-1], 0, 1e-4
         h = 1e-3 * (end - t0)
-        for _ in range(max_steps if times[0] >= t0 else 0):
-            h = min(h, end - t)
+        for _ in range(max_steps + int((end - t0) / max_step) if times[0] >= t0 else 0):
+            h = min(h, end - t, max_step)
             for stage in range(1, 7):
                 for i in range(size):
                     total = 0.0
@@ -69,6 +71,8 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
                 of_y, of_gradient = of_y + (squared if i < d else 0.0), of_gradient + squared
             # The gradient only steers the sampler, so it may be a hundred times less accurate.
             error = np.sqrt(of_y / d + 1e-4 * of_gradient / size) + 1e-10
+            # Across a jump in f no step is short enough for the tolerance, so very short ones get slack.
+            error *= 1e-4 if h < 1e-11 * (end - t0) else 1.0
             if not error <= 1:
                 h *= max(0.1, 0.9 * error**-0.2) if error < np.inf else 0.1
                 if not h > 1e-14 * max(abs(t), end - t0):

@@ -25,6 +25,7 @@ def from_ode(
     noise_sd: Any = None,
     order: int = 3,
     dt: float | None = None,
+    max_step: float | None = None,
     rtol: float = 1e-6,
     atol: float = 1e-9,
     method: str = "ek1",
@@ -55,6 +56,9 @@ def from_ode(
         Of the integrated Wiener prior, 1 to 5.
     dt : float, optional
         A fixed step. By default steps adapt to ``rtol`` and ``atol``.
+    max_step : float, optional
+        The longest adaptive step. If ``f`` uses ``t``, the default is 1/256 of the whole time, or less where a scan
+        of ``f`` at 32,768 times finds briefer events. Set it for still briefer ones.
     rtol, atol : float
         The tolerances of one step.
     method : {"ek1", "ek0"}
@@ -79,7 +83,19 @@ def from_ode(
     idata = open_trace(idata)
     code = UserCode(posterior := read_posterior(idata))
     problem = Problem(
-        code, f, y0, times, t0, params, order=order, dt=dt, rtol=rtol, atol=atol, method=method, diffusion=diffusion
+        code,
+        f,
+        y0,
+        times,
+        t0,
+        params,
+        order=order,
+        dt=dt,
+        max_step=max_step,
+        rtol=rtol,
+        atol=atol,
+        method=method,
+        diffusion=diffusion,
     )
     y = apply(problem.filter, *problem.inputs)
     if noise_sd is not None:
@@ -100,5 +116,7 @@ def from_ode(
     simulator = GraphSimulator({"y": y}, outputs, posterior)
     steps = f"fixed steps of {dt:g}, on which it can be far too small" if dt else f"adaptive steps at rtol={rtol:g}"
     note = f"The solver's error follows the ODE filter's model of it ({method.upper()}, order {order}, {steps})."
+    if not dt and (longest := problem.filter.settings.max_step) < float("inf"):
+        note += f" Events in time last longer than its longest step, {longest:.3g}."
     simulator.assumptions, simulator.block_size = (note, *trace_assumptions(idata)), 512
     return simulator

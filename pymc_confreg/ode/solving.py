@@ -20,7 +20,7 @@ from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Value, ancestors, apply, constant
 from pymc_confreg.compilation.lowering import Lowering, lower_operation
 from pymc_confreg.compilation.scalar import define, jit_options, source_version
-from pymc_confreg.errors import LimitError, check_count
+from pymc_confreg.errors import LimitError, ModelError, check_count
 from pymc_confreg.layout.labels import continue_labels
 from pymc_confreg.ode import runge_kutta
 from pymc_confreg.ode.field import Field, Step, read_times
@@ -28,8 +28,8 @@ from pymc_confreg.ode.problem import MAX_STEPS, check_positive
 from pymc_confreg.simulators.compiled import as_tensor
 from pymc_confreg.simulators.continuation import Continuation, future_of
 
-_ENTRY = """def solve(y0, parameters, t0, times, rtol, atol, max_steps):
-    return inner(y0, parameters, t0, times, rtol, atol, max_steps)"""
+_ENTRY = """def solve(y0, parameters, t0, times, rtol, atol, max_steps, max_step):
+    return inner(y0, parameters, t0, times, rtol, atol, max_steps, max_step)"""
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,7 +44,9 @@ def _compiled(step: str | Step, d: int, n_parameters: int, with_gradient: bool) 
 class Solve(Op):
     """From y0, the parameters and the times to the solution and its sensitivities, (time, column, state)."""
 
-    def __init__(self, step: Step, d: int, n_parameters: int, t0: float, limits: tuple[float, float, int]) -> None:
+    def __init__(
+        self, step: Step, d: int, n_parameters: int, t0: float, limits: tuple[float, float, int, float]
+    ) -> None:
         self.step, self.d, self.n_parameters, self.t0, self.limits = step, d, n_parameters, t0, limits
 
     def __str__(self) -> str:
@@ -75,11 +77,11 @@ class Solve(Op):
 
 @register_funcify_and_cache_key(Solve)
 def _numba_solve(op: Solve, **_: Any) -> tuple[Any, str | None]:
-    run, t0, (rtol, atol, max_steps) = op.compiled(True), op.t0, op.limits
+    run, t0, (rtol, atol, max_steps, max_step) = op.compiled(True), op.t0, op.limits
 
     @numba_njit
     def solve(y0: Array, parameters: Array, times: Array) -> tuple[Array, Array]:
-        both = run(y0.copy(), parameters.copy(), t0, times.copy(), rtol, atol, max_steps)
+        both = run(y0.copy(), parameters.copy(), t0, times.copy(), rtol, atol, max_steps, max_step)
         return both[:, 0].copy(), both[:, 1:].copy()
 
     described = f"{op.step.source} {op.d} {op.n_parameters} {t0} {op.limits} {source_version(runge_kutta)}"
@@ -123,6 +125,7 @@ def solve(
     rtol: float = 1e-6,
     atol: float = 1e-9,
     max_steps: int = 10_000,
+    max_step: float | None = None,
 ) -> Variable:
     """Solve y′ = f(y, t, p) inside a PyMC model, with error control and gradients.
 
@@ -144,7 +147,9 @@ def solve(
     rtol, atol : float
         The tolerances of one step.
     max_steps : int
-        Up to 100,000.
+        Up to 100,000, beyond those that ``max_step`` forces.
+    max_step : float, optional
+        As for :func:`pymc_confreg.from_ode`.
 
     Returns
     -------
@@ -157,7 +162,7 @@ def solve(
     >>> y.eval().round(4).ravel()
     array([1.    , 0.6065, 0.3679])
     """
-    check_positive(rtol=rtol, atol=atol)
+    check_positive(max_step=max_step, rtol=rtol, atol=atol)
     if check_count("max_steps", max_steps) > MAX_STEPS:
         raise LimitError(f"max_steps may be up to {MAX_STEPS:,}; got {max_steps:,}.")
     lower, given = (Lowering(), {name: as_tensor(value).astype("float64") for name, value in (params or {}).items()})
@@ -175,7 +180,21 @@ def solve(
         as_tensor(y0).astype("float64"),
     )
     field = Field(f, shape_of(y0), list(given), lambda name: shape_of(given[name]))
+
+    def example(variable: Variable) -> Value:
+        try:
+            return lower(variable)
+        except ModelError:
+            return constant(np.ones(shape_of(variable)))
+
+    longest = field.longest_step(max_step, example(y0), [example(given[name]) for name in field.names], t0, now[-1])
     n_parameters = sum(field.sizes[2:])
     parameters = pt.concatenate([pt.zeros(0, "float64"), *(given[name].flatten() for name in field.names)])
-    op = Solve(field.step(1, by_parameters=True), field.d, n_parameters, t0, (float(rtol), float(atol), int(max_steps)))
+    op = Solve(
+        field.step(1, by_parameters=True),
+        field.d,
+        n_parameters,
+        t0,
+        (float(rtol), float(atol), int(max_steps), longest),
+    )
     return op(pt.specify_shape(y0.flatten(), (field.d,)), pt.specify_shape(parameters, (n_parameters,)), times)[0]

@@ -51,7 +51,8 @@ def plot_phase(
     pair = tracks(result.region.layout, var_names, coords)
     if len(pair) != 2 or not pair[0].times.equals(pair[1].times):
         raise ConfregError(
-            f"The phase plane takes two series with the same times, not {len(pair)}. Choose them with var_names or coords."
+            f"The phase plane takes two series with the same times, not {len(pair)}. Choose them with var_names "
+            "or coords."
         )
     canvas = Canvas(["phase plane"], backend, (7.0, 4.5), pc_kwargs)
     (target,), color = canvas.targets, canvas.colors[0]

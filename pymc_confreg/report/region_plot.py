@@ -13,6 +13,7 @@ from pymc_confreg.errors import ConfregError, LimitError, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.layout.labels import as_index
 from pymc_confreg.layout.reading import read_paths
+from pymc_confreg.regions.questions import Verdicts
 from pymc_confreg.report.canvas import Canvas, time_places
 from pymc_confreg.report.summaries import as_results
 from pymc_confreg.results.certificate import percent
@@ -47,7 +48,7 @@ def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> 
         raise ConfregError(
             f"coords does not match the region, whose dims are {listing(layout.outputs.dims)}: {error}"
         ) from error
-    found = []
+    found: list[Track] = []
     for name in names:
         time_dim, cells = layout.time_dim(name), numbers[name]
         others = [dim for dim in layout.dims(name) if dim != time_dim]
@@ -86,7 +87,7 @@ def plot_region(
     compare : mapping of str to CertifiedRegion, optional
         Other regions on the same points, drawn as outlines under these names.
     history : int, optional
-        How many observed points to show before the forecast; by default four times its length, and at least 40.
+        How many observed points to show before the forecast; by default three times its length, and at least 24.
     num_samples : int
         Simulated trajectories to show, up to 8.
     pointwise : bool
@@ -109,10 +110,19 @@ def plot_region(
     for other in [*several[1:], *(compare or {}).values()]:
         other.region.on(layout)
     shown, preview = tracks(layout, var_names, coords), widest.preview
-    real = None if observed is None else read_paths(layout, observed, partial=True)[0]
+    real = np.empty((layout.size, 0)) if observed is None else read_paths(layout, observed, partial=True)[0]
+    outside = np.zeros(real.shape, dtype=bool)
+    if real.size and not isinstance(widest.region.geometry, Verdicts):
+        outside = widest.region.outside(widest.region.support.screen(real)[0]) & ~np.isnan(real)
     canvas = Canvas([track.title for track in shown], backend, (8.5, 3.0), pc_kwargs)
-    for track, target in zip(shown, canvas.targets, strict=True):
-        past_times, past = _history(widest, track, history)
+    histories = [_history(widest, track, history) for track in shown]
+    longest = {
+        t.time_dim: h[0] for t, h in sorted(zip(shown, histories, strict=True), key=lambda pair: len(pair[1][1]))
+    }
+    for track, target, (past_times, past) in zip(shown, canvas.targets, histories, strict=True):
+        if not len(past):
+            # Panels on one time dimension span the same times, whether or not they have a past.
+            past_times, past = longest[track.time_dim], np.full(len(longest[track.time_dim]), np.nan)
         times = past_times.append(track.times) if len(past) else track.times
         places = time_places(times)
         x, cells = places[len(past) :], track.cells
@@ -130,19 +140,26 @@ def plot_region(
         for path in preview.examples[cells, :num_samples].T if not track.n_states else ():
             canvas.draw("line", "simulated paths", x, path, target, color="gray", width=0.6, alpha=0.7)
         if pointwise and not track.n_states:
-            held = widest.certificate.joint["pointwise_coverage"].mean()
+            held = np.nan if layout.by else float(widest.certificate.joint["pointwise_coverage"])
             label = f"pointwise {percent(preview.prob)} band" + (f" (holds {held:.0%})" if np.isfinite(held) else "")
             dashed = canvas.backend.get_default_aes("linestyle", 2, {})[1]
             for edge in (preview.pointwise_lower[cells], preview.pointwise_upper[cells]):
                 if np.isfinite(edge).all():
                     canvas.draw("line", label, x, edge, target, color=canvas.colors[1], linestyle=dashed, width=1.3)
         canvas.draw("line", "center", x, preview.center[cells], target, color=canvas.colors[0], width=2)
-        for path in () if real is None else real[cells].T:
-            canvas.draw(
-                "scatter", "held out", x, path, target, color=canvas.ink, size=14 if canvas.name == "matplotlib" else 5
-            )
+        for path, left in zip(real[cells].T, outside[cells].T, strict=True):
+            unit = 14 if canvas.name == "matplotlib" else 5
+            canvas.draw("scatter", "held out", x, path, target, color=canvas.ink, size=unit)
+            if left.any():
+                canvas.draw(
+                    "scatter", "outside", x[left], path[left], target, color=canvas.colors[3], size=4 * unit, alpha=0.6
+                )
         canvas.label(target, track.time_dim or "", track.title)
+        if np.ptp(deltas := np.ravel(widest.delta)):
+            canvas.backend.title(f"holds {percent(1 - deltas[layout.group[cells[0]]])} of whole paths", target)
         canvas.time_ticks(target, times, places)
+        if len(past) and canvas.name == "matplotlib":
+            canvas.backend.xlim((places[0], places[-1] + (places[-1] - places[-2])), target)
         if track.n_states:
             canvas.backend.yticks(np.arange(track.n_states), [str(i) for i in range(track.n_states)], target)
     return canvas.finish()
@@ -157,7 +174,7 @@ def _history(result: CertifiedRegion, track: Track, count: int | None) -> tuple[
             series = series.isel({dim: series.get_index(dim).get_loc(label) for dim, label in track.selection.items()})
             times = as_index(series.get_index(track.time_dim))
             if times.dtype.kind == track.times.dtype.kind and not times.isin(track.times).any():
-                start = max(0, len(times) - (max(40, 4 * len(track.times)) if count is None else count))
+                start = max(0, len(times) - (max(24, 3 * len(track.times)) if count is None else count))
                 return times[start:], series.values[start:]
     return pd.Index([]), np.empty(0)
 
@@ -187,7 +204,8 @@ def _draw_region(
     lower, upper = (end[track.cells] for end in result.region.pieces)
     if np.isinf(lower).all() and np.isinf(upper).all():
         return
-    label, color = f"holds {percent(1 - float(np.max(result.delta)))} of whole paths", canvas.colors[0]
+    deltas, color = np.ravel(result.delta), canvas.colors[0]
+    label = f"holds {percent(1 - deltas[0])} of whole paths" if not np.ptp(deltas) else "region"
     low, high = np.where(np.isinf(lower), frame[0], lower), np.where(np.isinf(upper), frame[1], upper)
     if not track.n_states and len(x) > 1 and (np.isfinite(low).sum(axis=1) == 1).all():
         canvas.draw(

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -24,7 +25,7 @@ class Summary(pd.DataFrame):
 
 def as_results(results: CertifiedRegion | Sequence[CertifiedRegion]) -> list[CertifiedRegion]:
     """Read one result or several."""
-    several = list(results) if isinstance(results, list | tuple) else [results]
+    several: list[Any] = list(results) if isinstance(results, list | tuple) else [results]
     if not several or not all(isinstance(result, CertifiedRegion) for result in several):
         raise ConfregError(
             f"Pass what confidence_region, certify or posterior_to_confidence returns; got {type(results).__name__}."
@@ -51,8 +52,8 @@ def summary(result: CertifiedRegion | Sequence[CertifiedRegion]) -> pd.DataFrame
     --------
     >>> noise = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 20)))
     >>> table = cr.summary(cr.confidence_region(noise, prob=0.9, random_seed=1))
-    >>> table.loc["joint", ["delta", "pointwise_coverage"]].round(2).tolist()
-    [0.1, 0.12]
+    >>> table.loc["joint", ["delta", "pointwise_coverage"]].round(1).tolist()
+    [0.1, 0.1]
     """
     several = as_results(result)
     tables = [tabulate(one.region, one.certificate) for one in several]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from pymc_confreg.errors import listing
@@ -105,16 +106,16 @@ class Certificate:
         target = miss_probability(self.prob)
         failed = xr.where(self.joint["delta_lower"] > target, "disproved", "undecided")
         verdict = xr.where(self.joint["delta"] <= target, "proved", failed)
-        return verdict if verdict.dims else str(verdict.item())
+        return verdict.rename("verdict") if verdict.dims else str(verdict.item())
 
     def sentence(self, region: str) -> str:
         """State the guarantee."""
         worst = float(self.joint["delta"].max())
         each = f"For each {' and '.join(map(str, self.joint.dims))} by itself, with" if self.joint.dims else "With"
-        delta = rounded_up(worst)
+        varies = " at worst" * bool(np.ptp(self.joint["delta"].values))
         return (
             f"{each} {100 * self.confidence:.10g}% confidence, {_SUBJECTS[self.given]} stays inside {region} "
-            f"with probability at least {percent(1 - worst)} (δ = {delta:g})."
+            f"with probability at least {percent(1 - worst)} (δ = {rounded_up(worst):g}{varies})."
         )
 
     def notes(self) -> list[str]:
@@ -122,7 +123,10 @@ class Certificate:
         notes = []
         if self.stopped or (self.prob is not None and (self.joint["delta"] != miss_probability(self.prob)).any()):
             verdicts = xr.DataArray(self.verdict).values.ravel().tolist()
-            counts = [f"{v} for {verdicts.count(v)} groups" if self.joint.dims else v for v in sorted({*verdicts})]
+            counts = [
+                f"{v} for {verdicts.count(v)} of {len(verdicts)} groups" if self.joint.dims else v
+                for v in sorted({*verdicts})
+            ]
             ended = {
                 "samples": "the budget of trajectories ran out",
                 "time": "time ran out",
@@ -135,10 +139,12 @@ class Certificate:
         notes += [_CAVEATS[self.given]] if self.given in _CAVEATS else []
         if self.n_nonfinite:
             notes.append(
-                f"{self.n_nonfinite:,} of {self.n_samples:,} trajectories had NaN or infinite values; they count as outside."
+                f"{self.n_nonfinite:,} of {self.n_samples:,} trajectories had NaN or infinite values; they "
+                "count as outside."
             )
         if self.fresh:
-            notes.append(f"Drawn fresh for each trajectory: {listing(self.fresh, 50)}.")
+            names = listing(self.fresh, 50)
+            notes.append(f"Drawn fresh for each trajectory (time series go on from their last state): {names}.")
         return [*notes, *self.assumptions]
 
 

@@ -47,6 +47,8 @@ def to_datatree(region: FittedRegion, certificate: Certificate, preview: Preview
 def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
     """Write beside ``path``, then move into place."""
     target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"The folder {target.parent} does not exist.")
     if target.is_file() and target.stat().st_size and h5py.is_hdf5(target):
         with h5py.File(target) as existing:
             if set(existing) - {GROUP}:
@@ -102,7 +104,7 @@ def _pack(item: Any, path: str, groups: dict[str, xr.Dataset]) -> Any:
     return item
 
 
-def _unpack(entry: Any, tree: xr.DataTree) -> Any:
+def _unpack(entry: Any, tree: Any) -> Any:
     if not isinstance(entry, dict):
         return tuple(entry) if isinstance(entry, list) else entry
     if "array" in entry:

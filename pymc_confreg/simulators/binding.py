@@ -56,9 +56,9 @@ class BoundModel:
         }
         self.observed = {*model.observed_RVs, *self.gappy}
 
-    def dims(self, name: str | None) -> tuple[str | None, ...]:
-        """Return a variable's dimensions, None for each that has no name."""
-        return tuple(self.model.named_vars_to_dims.get(name) or (None,) * self.model[name].ndim)
+    def dims(self, name: str) -> tuple[str, ...]:
+        """Return a variable's dimensions, "" for each that has no name."""
+        return tuple(dim or "" for dim in self.model.named_vars_to_dims.get(name) or [None] * self.model[name].ndim)
 
     def distribution(self, variable: Variable) -> Variable:
         """Return a random variable as it was written, before PyMC split it at its gaps."""
@@ -86,7 +86,10 @@ class BoundModel:
     def _is_permuted(self, dim: str, index: pd.Index) -> bool:
         old = self.labels.get(dim)
         return (
-            old is not None and len(old) == len(index) and index.is_unique and (positions(old, index, dim) >= 0).all()
+            old is not None
+            and len(old) == len(index)
+            and index.is_unique
+            and bool((positions(old, index, dim) >= 0).all())
         )
 
     def _carry_over(self, variable: Variable, new_labels: Mapping[str, pd.Index]) -> None:
@@ -122,8 +125,8 @@ class BoundModel:
         elif isinstance(values, pd.DataFrame) and [axis.name for axis in values.axes] == list(dims[::-1]) != list(dims):
             values = values.T
         array = np.array(as_floats(values))
-        if array.ndim != variable.ndim or np.isnan(array).any():
-            raise ConfregError(f"data[{name!r}] needs {variable.ndim} axes and no NaN; it has shape {array.shape}.")
+        if array.ndim != variable.ndim:
+            raise ConfregError(f"data[{name!r}] needs {variable.ndim} axes; it has shape {array.shape}.")
         for dim, own in own_labels(values, dims).items():
             found = positions(labels[dim], own, dim) if dim in labels else np.arange(len(own))
             if (found < 0).any():
@@ -132,6 +135,8 @@ class BoundModel:
                     "Give it those, or pass plain arrays to match by position."
                 )
             array = array.take(found, dims.index(dim))
+        if np.isnan(array).any():
+            raise ConfregError(f"data[{name!r}] has NaN. Fill its gaps.")
         if variable.dtype.startswith("f"):
             return array
         if (array != np.round(array)).any():
@@ -240,7 +245,7 @@ class BoundModel:
         return {self.variables[v].name for v in ancestors(sources, self.variables.__contains__) if v in self.variables}
 
 
-def own_labels(values: Any, dims: Sequence[str | None]) -> dict[str, pd.Index]:
+def own_labels(values: Any, dims: Sequence[str]) -> dict[str, pd.Index]:
     """Return the labels that pandas or xarray data carries, by the model's dimension."""
     if isinstance(values, xr.DataArray):
         return {str(dim): as_index(index) for dim, index in values.indexes.items() if dim in dims}

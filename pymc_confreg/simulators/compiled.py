@@ -143,6 +143,7 @@ class UserCode:
 
 def as_tensor(item: Any) -> Variable:
     """Read a number, an array, or a list that may hold PyTensor variables."""
+    item = item.tolist() if isinstance(item, np.ndarray) and item.dtype == object else item
     if isinstance(item, list | tuple) and any(isinstance(entry, Variable | list | tuple) for entry in item):
         return pt.stack([as_tensor(entry) for entry in item])
     return item if isinstance(item, Variable) else pt.as_tensor(widen(item))

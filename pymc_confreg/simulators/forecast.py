@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors as graph_ancestors
@@ -44,10 +45,10 @@ class Forecast:
         dated = [dim for dim in dims if dim in self.bound.labels and is_time_like(dim, self.bound.labels[dim])]
         if len(dated) == 1:
             return dims.index(dated[0])
-        series = [
+        named = [
             (v.name, self._series_axis(v)) for v in graph_ancestors([variable]) if v.name in self.bound.model.named_vars
         ]
-        series = [(other, axis) for other, axis in series if axis is not None]
+        series = [(other, axis) for other, axis in named if axis is not None]
         for other, axis in series:
             if self.bound.dims(other)[axis] in filter(None, dims):
                 return dims.index(self.bound.dims(other)[axis])
@@ -55,7 +56,7 @@ class Forecast:
         labels = {d: self.bound.labels.get(d, pd.RangeIndex(n)) for d, n in zip(dims, shape, strict=True) if d}
         timely = {dim: index for dim, index in labels.items() if is_time_like(dim, index)}
         if len(shape) == 1 or timely:
-            return dims.index(guess_time_dim(timely)) if timely else 0
+            return dims.index(guess_time_dim(timely) or "") if timely else 0
         lengths = {self.bound.lower(self.bound.model[other]).shape[axis] for other, axis in series}
         fitting = [axis for axis, length in enumerate(shape) if length in lengths]
         if len(fitting) != 1:
@@ -69,11 +70,11 @@ class Forecast:
         variable = self.bound.distribution(variable)
         return time_axis(variable.owner.op, variable) if variable.owner else None
 
-    def labels(self, dim: str | None, length: int) -> pd.Index:
+    def labels(self, dim: str, length: int) -> pd.Index:
         """Return the future labels of a time dimension that has ``length`` points so far."""
         given = self.coords.get(dim or "time")
         if given is None:
-            return continue_labels(self.bound.labels.get(dim or "", pd.RangeIndex(length)), self.steps, dim or "time")
+            return continue_labels(self.bound.labels.get(dim, pd.RangeIndex(length)), self.steps, dim or "time")
         if len(given) not in (self.steps, length + self.steps):
             raise ConfregError(f"With steps={self.steps}, coords[{dim!r}] needs {self.steps} labels; got {len(given)}.")
         return given[-self.steps :]
@@ -141,6 +142,7 @@ class Forecast:
             )
         self.covariates.add(name)
         dims, given = self.bound.dims(name), self.data[name]
+        given = np.full(self.ahead.resized(past.shape, axis), given) if np.isscalar(given) else given
         labels, dim = dict(self.bound.labels), dims[axis]
         if dim in labels and dim in own_labels(given, dims):
             labels[dim] = self.labels(dim, past.shape[axis])

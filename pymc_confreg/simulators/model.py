@@ -68,11 +68,11 @@ def from_pymc(
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not isinstance(model, pm.Model):
         raise ModelError(f"model must be a pm.Model, given or in context; got {type(model).__name__}.")
-    idata, data, sample_vars = open_trace(idata), dict(data or {}), as_names(sample_vars)
+    idata, data, sample_vars = open_trace(idata), {} if data is None else dict(data), as_names(sample_vars)
     labels = {dim: as_index(given) for dim, given in (coords or {}).items()}
     posterior = read_posterior(idata)
-    for variable in model.basic_RVs if posterior is not None else ():
-        posterior = aligned_draws(variable.owner.op, variable, model, posterior)
+    for variable in model.basic_RVs:
+        posterior = posterior and aligned_draws(variable.owner.op, variable, model, posterior)
     bound = BoundModel(model, posterior, sample_vars, keep_observed=steps is not None)
     requested = as_names(var_names) or _default_names(bound)
     names = list(dict.fromkeys(name if name in model else name.removesuffix("_state") for name in requested))
@@ -87,7 +87,7 @@ def from_pymc(
         for dim in list(labels)
         if dim in bound.labels and (steps or not data) and (positions(labels[dim], bound.labels[dim], dim) >= 0).all()
     }
-    history = {}
+    history: dict[str, xr.DataArray] = {}
     if steps is None:
         bound.targets = names
         bound.set_data(data, labels)
@@ -189,8 +189,9 @@ def _check_sources(
             transformed = [
                 name for name in bound.posterior if str(name).endswith("__") and str(name).startswith(tuple(missing))
             ]
+            only = f", only the transformed {listing(transformed)}" if transformed else ""
             raise ModelError(
-                f"The trace has no {listing(missing)}{f', only the transformed {listing(transformed)}' if transformed else ''}, "
+                f"The trace has no {listing(missing)}{only}, "
                 f"so it would be drawn from its prior. The trace has {listing(bound.posterior.data_vars)}. Pass the "
                 f"trace of this model or, if it is new to the forecast, sample_vars={missing}."
             )

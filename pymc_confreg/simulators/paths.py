@@ -29,7 +29,9 @@ _STORED_GROUPS = ("predictions", "posterior_predictive", "posterior")
 class StoredPaths(Simulator):
     """Hands out each stored path once. See :func:`from_paths`."""
 
-    def __init__(self, paths: xr.Dataset, posterior: xr.Dataset | None, independent: bool, time_dim: str | None):
+    def __init__(
+        self, paths: xr.Dataset, posterior: xr.Dataset | None, independent: bool, time_dim: str | None
+    ) -> None:
         self.paths = {str(name): flat_draws(variable) for name, variable in paths.items()}
         variables = {}
         for name, values in self.paths.items():
@@ -41,9 +43,9 @@ class StoredPaths(Simulator):
         # Noise hides the autocorrelation of paths, so the parameters are checked too where they are known.
         watched = {name: _some_columns(values) for name, values in self.paths.items()}
         parameters = {} if posterior is None else Draws.from_dataset(posterior).values
-        values = watched | {name: _some_columns(values) for name, values in parameters.items()}
+        watched |= {name: _some_columns(values) for name, values in parameters.items()}
         self.draws = Draws(
-            paths["chain"].values, paths["draw"].values, values, True, independent, {**parameters, **self.paths}
+            paths["chain"].values, paths["draw"].values, watched, True, independent, {**parameters, **self.paths}
         )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
