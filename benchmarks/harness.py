@@ -40,7 +40,7 @@ def seconds(call):
     return time.perf_counter() - began
 
 
-def best(call, budget=3.0):
+def best(call, budget=1.5):
     times = [seconds(call)]
     while sum(times) < budget and len(times) < 7:
         times.append(seconds(call))
@@ -82,8 +82,8 @@ def measure(name, first_only):
     row |= {"warm": best(ours), "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, "peers": {}}
     for peer, entry in calls.items():
         call, factor = entry if isinstance(entry, tuple) else (entry, 1)
-        first = seconds(call)
-        row["peers"][peer] = factor * (first if first > 10 else best(call))
+        call()  # A peer's imports and compiling are not counted.
+        row["peers"][peer] = factor * best(call)
     return row | {"notes": "; ".join(NOTES)}
 
 

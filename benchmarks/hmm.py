@@ -21,10 +21,13 @@ def normal_model(y, k, by_scan):
         if not by_scan:
             cr.HiddenMarkov("y", P, pm.Normal.dist(mu, sigma), observed=y)
             return model
+        # Scaled probabilities: far faster in scan than a logsumexp at every step.
         log_lik = pm.logp(pm.Normal.dist(mu, sigma), y[:, None])
-        step = lambda row, alpha, log_P: row + pt.logsumexp(alpha[:, None] + log_P, axis=0)
-        alpha = pytensor.scan(step, [log_lik[1:]], [log_lik[0] - np.log(k)], [pt.log(P)], return_updates=False)
-        pm.Potential("y", pt.logsumexp(alpha[-1]))
+        top = log_lik.max(axis=1, keepdims=True)
+        likelihoods = pt.exp(log_lik - top)
+        step = lambda row, alpha, P: row * pt.dot(alpha, P) / alpha.sum()
+        alpha = pytensor.scan(step, [likelihoods[1:]], [likelihoods[0] / k], [P], return_updates=False)
+        pm.Potential("y", top.sum() + pt.log(likelihoods[0].mean()) + pt.log(alpha.sum(axis=1)).sum())
     return model
 
 

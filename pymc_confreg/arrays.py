@@ -23,3 +23,10 @@ def as_floats(values: Any) -> Array:
     if np.ma.isMaskedArray(values):
         return np.ma.filled(values.astype(float), np.nan)
     return np.asarray(values, dtype=float)
+
+
+def read_only(values: Array) -> Array:
+    """Return contiguous floats that cannot be written. Kernels are then compiled for one type of input, not two."""
+    view = np.ascontiguousarray(values, dtype=float).view()
+    view.flags.writeable = False
+    return view

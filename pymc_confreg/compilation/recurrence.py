@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, apply, check_size, placeholder
 from pymc_confreg.compilation.machine import call_step
@@ -113,9 +113,7 @@ class Loop(ops.Operation):
 
         def packed(parts: list[Array], times: int) -> Array:
             joined = parts[0] if len(parts) == 1 else np.concatenate([np.empty((times, 0, columns)), *parts], 1)
-            view = np.ascontiguousarray(joined, dtype=float).view()
-            view.flags.writeable = False
-            return view
+            return read_only(joined)
 
         held_rows = [rows(array[None]) for array in held]
         sizes = [math.prod(shape) if self.series is None else 1 for shape in self.output_shapes]

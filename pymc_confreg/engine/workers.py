@@ -1,8 +1,10 @@
 """Getting a job to other processes once, and its blocks run there."""
 
 import contextlib
+import ctypes
 import functools
 import pickle
+import platform
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -11,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import cloudpickle
-import numpy as np
 import threadpoolctl
 
 from pymc_confreg.arrays import Array
@@ -50,9 +51,12 @@ class Job:
 def _keep_freed_memory() -> None:
     """Stop glibc from returning each block's arrays to the system, where faulting them back triples the time.
 
-    It keeps up to twice the largest allocation that it has seen freed, if that was under 32 MB.
+    These are the thresholds that it would reach by itself, except in a Dask worker, which pins them low.
     """
-    np.empty(31 << 20, dtype=np.uint8)
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)
 
 
 def run_blocks(job: Job, blocks: range) -> Timed:

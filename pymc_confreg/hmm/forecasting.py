@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Value, apply, constant, elementwise, guard, join
 from pymc_confreg.compilation.lowering import Lowering
@@ -38,7 +38,7 @@ def _last_filtered(log_lik: Array, P: Array, first: Array) -> Array:
 def _by_sequence(x: Array, batch: tuple[int, ...], core: int, lanes: int) -> Array:
     """Shape an array as (sequence, *core axes, lane)."""
     full = np.broadcast_to(x, (*batch, *x.shape[-1 - core : -1], lanes))
-    return np.require(full, float, ["C", "W"]).reshape(math.prod(batch), *full.shape[len(batch) :])
+    return read_only(full).reshape(math.prod(batch), *full.shape[len(batch) :])
 
 
 class _Walk(ops.Operation):
@@ -54,18 +54,28 @@ class _Walk(ops.Operation):
 
 @kernel
 def _walk(start: Array, running: Array, uniforms: Array, states: Array) -> None:
-    n_states, lanes = running.shape[2], start.shape[1]
+    """Go a tile of lanes at a time, so that their matrices stay in the cache."""
+    k, lanes = running.shape[2], start.shape[1]
+    tile, rows = np.empty((k, 64 * k)), np.zeros(64, np.uint64)
     for sequence in range(len(start)):
         for first in range(0, lanes, 64):
+            count, origin = min(64, lanes - first), start[sequence, first:]
+            for lane in range(count):
+                rows[lane] = lane * k + (int(origin[lane]) if origin[lane] >= 0 else 0)
             for t in range(uniforms.shape[1]):
-                table, after = running[sequence, t % running.shape[1]], states[sequence, t]
-                before = states[sequence, t - 1] if t else start[sequence]
-                for lane in range(first, min(first + 64, lanes)):
-                    state, u, passed = before[lane], uniforms[sequence, t, lane], 0
-                    row = np.uint64(state if state >= 0 else 0)
-                    for j in range(n_states - 1):
-                        passed += table[row, j, lane] <= u
-                    after[lane] = passed if state >= 0 else np.nan
+                for i in range(k if t < running.shape[1] else 0):
+                    for j in range(k):
+                        for lane in range(count):
+                            tile[j, lane * k + i] = running[sequence, t, i, j, first + lane]
+                u, after = uniforms[sequence, t, first:], states[sequence, t, first:]
+                for lane in range(count):
+                    after[lane] = 0.0 * origin[lane]
+                for j in range(k - 1):
+                    column = tile[j]
+                    for lane in range(count):
+                        after[lane] += np.float64(column[rows[lane]] <= u[lane])
+                for lane in range(count):
+                    rows[lane] = lane * k + (int(after[lane]) if after[lane] >= 0 else 0)
 
 
 class _ByState(ops.Operation):
@@ -86,7 +96,7 @@ def _pick(table: Array, states: Array, picked: Array) -> None:
             for i in range(picked.shape[2]):
                 target = picked[sequence, t, i]
                 for lane in range(len(state)):
-                    target[lane] = entries[np.uint64(state[lane]), i, lane] if state[lane] >= 0 else np.nan
+                    target[lane] = entries[np.uint64(int(state[lane])), i, lane] if state[lane] >= 0 else np.nan
 
 
 def _by_state(table: Value, states: Value) -> Value:
