@@ -39,7 +39,7 @@ def check_el_nino() -> cr.Check:
                 pm.Normal("rho", shape=2),
                 pm.HalfNormal("sigma"),
                 init_dist=pm.Normal.dist(0, 2),
-                observed=past,
+                observed=pm.Data("past", past, dims="month"),
                 dims="month",
             )
         results.append(forecast(model, "anomaly", steps=12))

@@ -22,7 +22,15 @@ def sunspot_model(counts: pd.Series) -> pm.Model:
         rho = pm.Normal("rho", 0, [5] + [1] * 9)
         sigma = pm.HalfNormal("sigma", 2)
         start = pm.Normal.dist(6, 3)
-        root = pm.AR("y", rho, sigma, constant=True, init_dist=start, observed=np.sqrt(counts), dims="year")
+        root = pm.AR(
+            "y",
+            rho,
+            sigma,
+            constant=True,
+            init_dist=start,
+            observed=pm.Data("roots", np.sqrt(counts), dims="year"),
+            dims="year",
+        )
         pm.Deterministic("sunspots", pm.math.maximum(root, 0) ** 2, dims="year")
     return model
 
@@ -31,4 +39,4 @@ def run(random_seed: int | None = None) -> CertifiedRegion:
     """Fit the model and certify a 20-year forecast of the sunspot number."""
     model = sunspot_model(sunspots())
     idata = pm.sample(model=model, chains=4, random_seed=random_seed, progressbar=False)
-    return posterior_to_confidence(idata, model, "sunspots", steps=20, random_seed=random_seed)
+    return posterior_to_confidence(idata, model, "sunspots", steps=20, support=(0, None), random_seed=random_seed)
