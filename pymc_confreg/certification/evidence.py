@@ -94,7 +94,8 @@ class Evidence:
             raise NotCertifiableError(
                 f"{asked}, and there are {n:,} to count. {remedy}, or ask for prob={best:g} or less."
             )
-        draws = float(f"{1.2 * total_draws * needed / max(min(worth, self.ess), 1):.2g}")
+        # A small ESS is itself a rough and usually hopeful estimate, so the advice leaves a wide margin.
+        draws = float(f"{(4 if self.ess < 400 else 1.5) * total_draws * needed / max(min(worth, self.ess), 1):.2g}")
         slowest = f" (the slowest to mix is {self.slowest!r})" if self.slowest and self.ess < self.grid.size else ""
         raise NotCertifiableError(
             f"{asked}, but the draws that can serve as evidence are worth {worth:,.0f}{slowest}. They can certify "
