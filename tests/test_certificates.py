@@ -1,6 +1,7 @@
 """What certificates claim, against exact coverage; and when they are refused."""
 
 import _thread
+import signal as signals
 
 import numpy as np
 import pytest
@@ -179,6 +180,14 @@ def test_sequential_verdicts():
     assert decide(0.99, confidence=1 - RISK, n_samples=10**13, max_seconds=0.1).certificate.stopped == "time"
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that a shell starts in the background ignores SIGINT."""
+    previous = signals.signal(signals.SIGINT, signals.default_int_handler)
+    yield
+    signals.signal(signals.SIGINT, previous)
+
+
 def interrupting(after):
     calls = []
 
@@ -192,14 +201,14 @@ def interrupting(after):
 
 
 @pytest.mark.parametrize("cores", [1, 2])
-def test_interrupts(cores):
+def test_interrupts(cores, ctrl_c):
     result = cr.certify(
-        interrupting(300)[0], cr.Band(upper=0.99), prob=0.99, confidence=1 - RISK, n_samples=10**12, cores=cores
+        interrupting(300)[0], cr.Band(upper=0.99), prob=0.99, confidence=1 - RISK, n_samples=10**9, cores=cores
     )
     assert result.certificate.stopped == "interrupt" and result.certificate.delta_lower < 0.01 < result.delta
     simulator, calls = interrupting(30)
     with pytest.raises(KeyboardInterrupt):
-        cr.certify(simulator, cr.Band(upper=0.99), n_samples=10**12, cores=cores)
+        cr.certify(simulator, cr.Band(upper=0.99), n_samples=10**9, cores=cores)
     assert len(calls) < 5000
 
 
