@@ -57,13 +57,17 @@ def _result(arguments: argparse.Namespace) -> Any:
     return cr.certify(paths, cr.Band(arguments.lower, arguments.upper), random_seed=arguments.seed, **options)
 
 
+def _is_proved(verdict: Any) -> bool:
+    return verdict == "proved" if isinstance(verdict, str) else bool((verdict == "proved").all())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
         result = _result(arguments)
         table = cr.summary(result)
-        certified = bool((result.certificate.joint["delta"] <= round(1 - result.certificate.prob, 15)).all())
+        certified = _is_proved(result.verdict)
         rows = json.loads(table.to_json(orient="index", double_precision=15))
         report = {"certified": certified, "summary": rows, "notes": table.attrs["notes"]}
         print(json.dumps(report, indent=2) if arguments.json else table)
