@@ -20,7 +20,8 @@ def botorch_paths(gp, x0, steps, n):
         kernel = kernels.ScaleKernel(
             (kernels.RBFKernel if gp.kernel == "se" else kernels.MaternKernel)(ard_num_dims=gp.n_inputs)
         ).double()
-        kernel.base_kernel.lengthscale, kernel.outputscale = (torch.tensor(gp.lengthscale[i]), gp.amplitude[i] ** 2)
+        kernel.base_kernel.lengthscale = torch.tensor(gp.lengthscale[i])
+        kernel.outputscale = gp.amplitude[i] ** 2
         y = torch.tensor(gp.y[:, [i]])
         model = SingleTaskGP(
             torch.tensor(gp.x),

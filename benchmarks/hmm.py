@@ -54,10 +54,8 @@ def gradient(k, n):
             log_lik = jax.scipy.stats.norm.logpdf(y[:, None], mu, sigma)
             return hmm_filter(jax.numpy.ones(k) / k, jax.nn.softmax(logits), log_lik).marginal_loglik
 
-        function, point = (
-            jax.jit(jax.value_and_grad(logp, (0, 1, 2))),
-            jax.device_put((np.zeros((k, k)), np.linspace(-3, 5, k), 0.5)),
-        )
+        function = jax.jit(jax.value_and_grad(logp, (0, 1, 2)))
+        point = jax.device_put((np.zeros((k, k)), np.linspace(-3, 5, k), 0.5))
         return lambda: jax.block_until_ready(function(*point))
 
     calls = {"ours": lambda: compiled(False)(), "scan": lambda: compiled(True)(), "dynamax": lambda: dynamax()()}

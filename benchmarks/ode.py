@@ -33,10 +33,8 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
     def solve(y0):
         prior = model.prior_wiener_integrated(pdq.jetexpand_ode_unroll(num=3)(field, (y0,), t=0.0)[0])
         if rtol:
-            solver, error = (
-                pdq.solver_dynamic(strategy=strategy, constraint=constraint),
-                pdq.error_residual_std(constraint=constraint),
-            )
+            solver = pdq.solver_dynamic(strategy=strategy, constraint=constraint)
+            error = pdq.error_residual_std(constraint=constraint)
             out = ivpsolve.solve_adaptive_save_at(solver=solver, error=error)(
                 prior, save_at=times, rtol=rtol, atol=rtol / 1000
             )
@@ -55,16 +53,18 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
 @case("from_ode: EK1 samples, d = 8, 200 steps, one core", d=8, sampled=True)
 def fixed_grid(d, sampled):
     one_core()
-    (f, y0), times, n, few = PROBLEMS[d], np.linspace(0, 2, 201), {2: 20_000, 8: 800}[d], {2: 256, 8: 32}[d]
-    posterior, options = (draws(length=n // 4, y0=(y0, 0.1)), {"y0": lambda p: p["y0"], "times": times, "dt": 0.01})
+    (f, y0) = PROBLEMS[d]
+    times = np.linspace(0, 2, 201)
+    n = {2: 20_000, 8: 800}[d]
+    few = {2: 256, 8: 32}[d]
+    posterior = draws(length=n // 4, y0=(y0, 0.1))
+    options = {"y0": lambda p: p["y0"], "times": times, "dt": 0.01}
     starts = posterior["y0"].values[0, :few]
 
     @functools.cache
     def smoother():
-        solver, own = (
-            probdiffeq_solver(f, times, "smoother_fixedinterval"),
-            cr.ode.propagate(f, y0=starts[0], times=times, dt=0.01),
-        )
+        solver = probdiffeq_solver(f, times, "smoother_fixedinterval")
+        own = cr.ode.propagate(f, y0=starts[0], times=times, dt=0.01)
         means, sds = (np.array(moment[0]) for moment in solver(starts))
         note(
             f"means differ by {abs(own['mean'].values - means).max():.1e}, sds by "
@@ -92,7 +92,8 @@ def filter_alone(d):
         UserCode(None), f, y0, times, 0, {}, order=3, dt=0.01, rtol=1, atol=1, method="ek1", diffusion=None
     )
     taylor, parameters = (np.repeat(value.probe.reshape(-1, 1), lanes.WIDTH, axis=1) for value in own.inputs)
-    record, peer = (forward.new_record(201, 3, d), functools.cache(lambda: probdiffeq_solver(f, times, "filter")))
+    record = forward.new_record(201, 3, d)
+    peer = functools.cache(lambda: probdiffeq_solver(f, times, "filter"))
     tile = lambda: forward.run_filter(
         own.filter.step.c_function.address, taylor, parameters, prior.noise_tables(3)[0], own.filter.settings, record
     )
@@ -129,7 +130,9 @@ def adaptive(n=4000, few=32):
 
 @case("ode.solve: 2,000 values and gradients, Lotka-Volterra")
 def gradient(repeats=2000):
-    names, times, point = (list(predator_prey.TRUE), np.arange(21.0), np.array([34, 6, *predator_prey.TRUE.values()]))
+    names = list(predator_prey.TRUE)
+    times = np.arange(21.0)
+    point = np.array([34, 6, *predator_prey.TRUE.values()])
     rates = lambda y, t, theta: predator_prey.rates(y, t, {name: theta[i] for i, name in enumerate(names)})
     exact = solve_ivp(
         lambda t, y: rates(y, t, point[2:]), (0, 20), point[:2], "DOP853", times, rtol=1e-13, atol=1e-13
@@ -155,10 +158,8 @@ def gradient(repeats=2000):
         jax = jax64()
 
         def loss(theta):
-            term, control = (
-                diffrax.ODETerm(lambda t, y, p: jax.numpy.array(rates(y, t, p))),
-                diffrax.PIDController(1e-6, 1e-9),
-            )
+            term = diffrax.ODETerm(lambda t, y, p: jax.numpy.array(rates(y, t, p)))
+            control = diffrax.PIDController(1e-6, 1e-9)
             options = {
                 "saveat": diffrax.SaveAt(ts=times),
                 "stepsize_controller": control,
@@ -168,10 +169,8 @@ def gradient(repeats=2000):
             y = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 20, None, theta[:2], theta[2:], **options).ys
             return jax.numpy.log(y).sum(), y
 
-        function, start = (
-            jax.jit((jax.jacfwd if adjoint == "ForwardMode" else jax.grad)(loss, has_aux=True)),
-            jax.device_put(point),
-        )
+        function = jax.jit((jax.jacfwd if adjoint == "ForwardMode" else jax.grad)(loss, has_aux=True))
+        start = jax.device_put(point)
         note(f"diffrax error {abs(function(start)[1] / exact - 1).max():.1e}")
         return lambda: jax.block_until_ready(function(start))
 

@@ -30,7 +30,9 @@ def stepping(posterior, start, step, steps):
 
     def block(rng, size):
         index = rng.integers(4000, size=size)
-        p, state, left = {name: np.ascontiguousarray(v[index].T) for name, v in flat.items()}, start, False
+        p = {name: np.ascontiguousarray(v[index].T) for name, v in flat.items()}
+        state = start
+        left = False
         for _ in range(steps):
             state = step(state, p, rng, size)
             left = left | (np.abs(state[0]) > 9)

@@ -48,10 +48,8 @@ def simulate(n=200_000):
 def queries():
     import tempfile
 
-    simulator, paths = (
-        cr.from_function(None, lambda p, rng, size: walks(rng, size)),
-        walks(np.random.default_rng(0), 50_000),
-    )
+    simulator = cr.from_function(None, lambda p, rng, size: walks(rng, size))
+    paths = walks(np.random.default_rng(0), 50_000)
     result = cr.confidence_region(simulator, **QUIET)
 
     def everything():

@@ -41,7 +41,8 @@ def compare_rules(n_reference: int = 2**17) -> pd.DataFrame:
     for name, (problem, dt) in problems().items():
         many = cr.ode.propagate(**problem, rule="sobol", n_nodes=n_reference, order=4, random_seed=1)
         reference = many["sd"][1:]
-        paper, default = (cr.ode.propagate(**problem, rule="cubature", order=1, dt=dt), cr.ode.propagate(**problem))
+        paper = cr.ode.propagate(**problem, rule="cubature", order=1, dt=dt)
+        default = cr.ode.propagate(**problem)
         error = lambda out, reference=reference: float(abs(out["sd"] / reference - 1).max())
         rows[name] = {"paper's method": error(paper), "default": error(default), **default.attrs}
         rows[name]["reference's error"] = many.attrs["error_estimate"]
@@ -82,7 +83,8 @@ def wrong_way(dt: float = 0.05, end: float = 10.0, variance: float = 0.1) -> pd.
     """
     system, eye = np.array([[0, 1], [-1, -0.2]]), np.eye(2)
     times = dt * np.arange(round(end / dt) + 1)
-    move, noise = np.kron([[1, dt], [0, 1]], eye), np.kron([[dt**3 / 3, dt**2 / 2], [dt**2 / 2, dt]], eye)
+    move = np.kron([[1, dt], [0, 1]], eye)
+    noise = np.kron([[dt**3 / 3, dt**2 / 2], [dt**2 / 2, dt]], eye)
     residual, start = np.hstack([-system, eye]), np.vstack([eye, system])
     covariance, sds = variance * start @ start.T, []
     for _ in times:

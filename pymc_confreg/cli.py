@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--time-dim", help="the dimension along which trajectories run")
     band.add_argument("--shape", default="band", help="band (default), ellipsoid, union, smallest, ...")
     band.add_argument("--side", choices=["both", "lower", "upper"], default="both", help="the edges to find")
-    certify.add_argument("--lower", type=float, help="the lower limit")
+    certify.add_argument("--lower", type=float, help="the lower limit; write --lower=-1e3 if it has a sign and an e")
     certify.add_argument("--upper", type=float, help="the upper limit")
     for command in (demo, band, certify):
         command.add_argument("--seed", type=int, help="makes the run repeatable")

@@ -10,7 +10,9 @@ N = 20_000
 
 
 def test_vector_state_with_inputs_feedback_observation_and_random_start():
-    draws, push, rng = (posterior(A=([[0.9, 0.2], [-0.2, 0.8]], 0.05)), np.arange(5.0), np.random.default_rng(0))
+    draws = posterior(A=([[0.9, 0.2], [-0.2, 0.8]], 0.05))
+    push = np.arange(5.0)
+    rng = np.random.default_rng(0)
     simulator = cr.from_dynamics(
         draws,
         lambda x, p, u: p["A"] @ x + pt.stack([u, -pt.tanh(x[0])]) + pm.Normal.dist(0, 0.3, shape=2),

@@ -31,7 +31,9 @@ class DenseFunction:
         near = self.k(self.x, point[None])[:, 0]
         gain = np.linalg.solve(self.k(self.x) + np.diag(self.noise), near)
         value = gain @ self.y + np.sqrt(max(self.k(point[None])[0, 0] - gain @ near, 0)) * normal
-        self.x, self.y, self.noise = (np.vstack([self.x, point]), np.append(self.y, value), np.append(self.noise, 0))
+        self.x = np.vstack([self.x, point])
+        self.y = np.append(self.y, value)
+        self.noise = np.append(self.noise, 0)
         return value
 
 
@@ -105,7 +107,8 @@ def test_fit_reaches_scikit_learn_at_any_scale(kernel):
 
 @pytest.mark.parametrize("kind", range(3))
 def test_likelihood_gradient(kind):
-    data, theta = (X.T.copy(), Y[:, 0].copy(), np.vstack([np.ones(60), X.T])), np.array([0.1, 0.5, 0.2, -2.0])
+    data = (X.T.copy(), Y[:, 0].copy(), np.vstack([np.ones(60), X.T]))
+    theta = np.array([0.1, 0.5, 0.2, -2.0])
     numeric = [
         (log_marginal(theta + h, kind, *data)[0] - log_marginal(theta - h, kind, *data)[0]) / 2e-5
         for h in 1e-5 * np.eye(4)

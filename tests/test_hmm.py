@@ -69,13 +69,16 @@ def test_everything_against_enumeration(y, P):
 def test_against_hmmlearn_on_a_million_values_and_in_two_dimensions():
     peer = hmm.GaussianHMM(2, "full")
     peer.startprob_, peer.transmat_, peer.n_features = np.array([2 / 3, 1 / 3]), P2, 2
-    peer.means_, peer.covars_ = (np.array([[0.0, 1], [2, -1]]), np.array([[[1, 0.5], [0.5, 1]], [[2, 0], [0, 0.3]]]))
+    peer.means_ = np.array([[0.0, 1], [2, -1]])
+    peer.covars_ = np.array([[[1, 0.5], [0.5, 1]], [[2, 0], [0, 0.3]]])
     y = np.random.default_rng(0).normal(size=(2000, 2))
     dist = cr.HiddenMarkov.dist(P2, pm.MvNormal.dist(peer.means_, peer.covars_), "stationary")
     assert pm.logp(dist, y).eval() == pytest.approx(peer.score(y), rel=1e-10)
 
     peer = hmm.PoissonHMM(2)
-    peer.startprob_, peer.transmat_, peer.lambdas_ = np.array([0.5, 0.5]), P2, np.array([[2.0], [9.0]])
+    peer.startprob_ = np.array([0.5, 0.5])
+    peer.transmat_ = P2
+    peer.lambdas_ = np.array([[2.0], [9.0]])
     counts = np.random.default_rng(0).poisson(4, 10**6)
     dist = cr.HiddenMarkov.dist(P2, pm.Poisson.dist([2, 9]))
     assert pm.logp(dist, counts).eval() == pytest.approx(peer.score(counts[:, None]), rel=1e-10)
@@ -145,7 +148,8 @@ def test_chains_with_other_numberings():
         )
     draws = posterior(mu=([0.0, 3.0], 0.1), P=P2)
     swapped = draws.copy(deep=True)
-    swapped["mu"].values[1::2], swapped["P"].values[1::2] = draws["mu"].values[1::2, :, ::-1], P2[::-1, ::-1]
+    swapped["mu"].values[1::2] = draws["mu"].values[1::2, :, ::-1]
+    swapped["P"].values[1::2] = P2[::-1, ::-1]
     xr.testing.assert_allclose(cr.hmm.relabel(swapped, model), draws)
     regions = [cr.posterior_to_confidence(trace, model, steps=4, random_seed=0) for trace in (draws, swapped)]
     assert regions[0].intervals.identical(regions[1].intervals)

@@ -23,23 +23,20 @@ def dense_posterior(order, grid, times):
     """Condition the whole prior on all residuals at once. For a linear ODE, EK1 is exactly that."""
     knots, q = np.union1d(grid, times), np.arange(order + 1)
     factorial, n = np.array([math.factorial(order - i) for i in q]), 2 * (order + 1)
-    means, roots = (
-        [np.concatenate([np.linalg.matrix_power(SYSTEM, i) @ [1.0, 0] for i in q])],
-        [np.zeros((n, n * len(knots)))],
-    )
+    means = [np.concatenate([np.linalg.matrix_power(SYSTEM, i) @ [1.0, 0] for i in q])]
+    roots = [np.zeros((n, n * len(knots)))]
     for k, h in enumerate(np.diff(knots)):
-        move, powers = (np.kron(linalg.expm(h * np.eye(order + 1, k=1)), np.eye(2)), 2 * order + 1 - np.add.outer(q, q))
+        move = np.kron(linalg.expm(h * np.eye(order + 1, k=1)), np.eye(2))
+        powers = 2 * order + 1 - np.add.outer(q, q)
         means.append(move @ means[-1])
         roots.append(move @ roots[-1])
         roots[-1][:, k * n : (k + 1) * n] = np.kron(
             np.linalg.cholesky(h**powers / powers / np.outer(factorial, factorial)), np.eye(2)
         )
-    means, roots, at, out = (
-        np.array(means),
-        np.array(roots),
-        np.searchsorted(knots, grid[1:]),
-        np.searchsorted(knots, times),
-    )
+    means = np.array(means)
+    roots = np.array(roots)
+    at = np.searchsorted(knots, grid[1:])
+    out = np.searchsorted(knots, times)
     residual = np.hstack([-SYSTEM, np.eye(2), np.zeros((2, n - 4))])
     constraints, misfit = np.vstack(residual @ roots[at]), (means[at] @ residual.T).ravel()
     noise = -np.linalg.lstsq(constraints, misfit)[0]
@@ -51,7 +48,8 @@ def dense_posterior(order, grid, times):
 def test_smoother_and_samples_against_the_dense_posterior(order):
     grid, times = np.arange(7) * 0.5, np.array([0.5, 0.7, 0.9, 2.0, 3.0])
     mean, covariance = dense_posterior(order, grid, times)
-    options, sd = ({"y0": [1.0, 0], "times": times, "t0": 0, "order": order, "dt": 0.5}, np.sqrt(np.diag(covariance)))
+    options = {"y0": [1.0, 0], "times": times, "t0": 0, "order": order, "dt": 0.5}
+    sd = np.sqrt(np.diag(covariance))
     out = cr.ode.propagate(linear, **options)
     np.testing.assert_allclose(out["mean"], mean, atol=1e-8)
     np.testing.assert_allclose(out["sd"][[0, 3, 4]], sd.reshape(-1, 2)[[0, 3, 4]], rtol=1e-6)
@@ -273,6 +271,7 @@ def test_bad_problems(options, message):
 @pytest.mark.parametrize("length", [0.5, 0.01])
 def test_a_dose_is_not_stepped_over(length):
     f = lambda y, t, p: -0.1 * y + pt.where((t >= 24) & (t < 24 + length), 50 / length, 0)
-    exact, options = 500 / length * np.expm1(0.1 * length) * np.exp(-2.4), {"y0": 0.0, "times": [0, 48]}
+    exact = 500 / length * np.expm1(0.1 * length) * np.exp(-2.4)
+    options = {"y0": 0.0, "times": [0, 48]}
     assert cr.ode.solve(f, **options).eval()[1, 0] == pytest.approx(exact, rel=1e-3)
     assert cr.simulate(cr.from_ode(None, f, **options), 1)["y"][0, 1].item() == pytest.approx(exact, rel=1e-3)

@@ -48,10 +48,8 @@ def test_contract(shape, process, tmp_path):
     assert (result.first_exit(paths).isnull() == inside).all()
     assert np.isfinite(result.size) and result.size > 0
 
-    family, values = (
-        result.region.geometry,
-        result.region.layout.matrix({name: v.values for name, v in paths.items()}),
-    )
+    family = result.region.geometry
+    values = result.region.layout.matrix({name: v.values for name, v in paths.items()})
     scores = family.scores(values).max(axis=0)
     for threshold in np.quantile(scores, [0.3, 0.8, 1], method="lower"):
         outside = family.at(np.full(len(values), threshold)).outside(values).any(axis=0)
@@ -238,7 +236,8 @@ def test_monitoring_leaves_no_value_unchecked():
         dims=["day", "store"],
         coords={"day": days, "store": ["Lima", "Oslo"]},
     )
-    result, seen = cr.confidence_region(panel, by="store"), pd.DataFrame({"Oslo": [0, 0], "Lima": [0, 99]}, days[:2])
+    result = cr.confidence_region(panel, by="store")
+    seen = pd.DataFrame({"Oslo": [0, 0], "Lima": [0, 99]}, days[:2])
     assert result.contains(seen.set_axis(["2025-01-01", "2025-01-02"]), partial=True).values.tolist() == [False, True]
     for wrong in (
         seen.rename(columns={"Lima": "lima"}),

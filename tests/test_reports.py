@@ -37,7 +37,8 @@ def test_quarters_label_the_axis():
 def test_drawn_ellipse_is_the_boundary():
     pair = cr.from_function(None, lambda p, rng, size: rng.normal(size=(size, 1, 2)) @ [[1, 2], [0, 1]])
     result = cr.confidence_region(pair, shape="ellipsoid")
-    outline, center = axes(cr.plot_phase(result))[0].lines[0].get_xydata()[:, None], result.center["y"].values
+    outline = axes(cr.plot_phase(result))[0].lines[0].get_xydata()[:, None]
+    center = result.center["y"].values
     assert result.contains(center + 0.999 * (outline - center)).all()
     assert not result.contains(center + 1.001 * (outline - center)).any()
 
@@ -59,10 +60,8 @@ def test_names_stay_text():
 
 
 def test_result_sits_beside_the_posterior(tmp_path):
-    trace, result = (
-        xr.DataTree.from_dict({"posterior": posterior(a=1.0)}),
-        cr.confidence_region(noise(), random_seed=2**70),
-    )
+    trace = xr.DataTree.from_dict({"posterior": posterior(a=1.0)})
+    result = cr.confidence_region(noise(), random_seed=2**70)
     trace.update(result.to_datatree())
     trace.to_netcdf(tmp_path / "trace.nc", engine="h5netcdf")
     loaded = cr.load(tmp_path / "trace.nc")

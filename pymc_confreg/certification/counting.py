@@ -11,7 +11,7 @@ import numpy as np
 from pymc_confreg import bounds
 from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.certification.evidence import Evidence, all_draws
-from pymc_confreg.certification.study import Study, Tally, by_part_and_jointly, chosen_layout, default_samples
+from pymc_confreg.certification.study import Study, Tally, by_part_and_jointly, chosen_layout
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, check_choice, check_probability, listing
@@ -75,7 +75,8 @@ def certify(
     >>> cr.certify(noise, cr.Band(-5, 5), prob=0.999, random_seed=1).verdict
     'proved'
     """
-    confidence, method = (check_probability("confidence", confidence), check_choice("method", method, bounds.METHODS))
+    confidence = check_probability("confidence", confidence)
+    method = check_choice("method", method, bounds.METHODS)
     prob = None if prob is None else check_probability("prob", prob)
     delta = miss_probability(prob or 0.95)
     fitted = fit_question(simulator, region, var_names, by, support)
@@ -91,7 +92,7 @@ def certify(
     if n_samples is None and (is_sequential or evidence.stored):
         n_samples = evidence.grid.size if evidence.stored else max(10**6, math.ceil(200 / delta))
     evidence, batch = evidence.batch(
-        simulator, layout, study.seed, Purpose.CERTIFICATION, default_samples(n_samples, delta, layout)
+        simulator, layout, study.seed, Purpose.CERTIFICATION, study.n_samples(n_samples, delta)
     )
     if prob is not None and evidence.ess is not None and simulator.draws:
         evidence.require(evidence.ess, batch.n, delta, confidence, simulator.draws.grid.size)

@@ -48,7 +48,8 @@ class Evidence:
             if n < pool.size:
                 kept = np.linspace(0, self.grid.shape[1] - 1, max(diagnostics.FEWEST_DRAWS, n // len(self.grid)))
                 grid = self.grid[:, kept.astype(int)]
-                evidence, pool = replace(self, grid=grid, ess=min(self.ess, grid.size)), grid.ravel()
+                evidence = replace(self, grid=grid, ess=min(self.ess, grid.size))
+                pool = grid.ravel()
             n = pool.size * (1 if self.stored else max(1, n // pool.size))
         elif self.stored:
             n, pool = min(n, pool.size), stream(seed, Purpose.ORDER, 1).permutation(pool)
@@ -191,7 +192,8 @@ def _trajectory_summaries(simulator: Simulator, layout: Layout, seed: int) -> Dr
     typical = simulate(np.linspace(0, draws.grid.size - 1, 32).astype(int), block=1)
     rows = []
     with np.errstate(all="ignore"):
-        center, spread = np.median(typical, axis=1, keepdims=True), typical.std(axis=1, keepdims=True)
+        center = np.median(typical, axis=1, keepdims=True)
+        spread = typical.std(axis=1, keepdims=True)
         for draw in range(draws.grid.size):
             z = (simulate(np.full(repeats, draw)) - center) / np.where(spread > 0, spread, 1)
             rows.append([*z[cells].mean(axis=1), *z[cells].std(axis=1), np.abs(z).max(), np.abs(z).max(axis=0).mean()])

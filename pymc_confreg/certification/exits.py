@@ -11,7 +11,7 @@ from pymc_confreg import bounds
 from pymc_confreg.arrays import Array
 from pymc_confreg.certification.counting import count, fit_question
 from pymc_confreg.certification.evidence import all_draws
-from pymc_confreg.certification.study import Study, default_samples
+from pymc_confreg.certification.study import Study
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import check_probability
 from pymc_confreg.results.certificate import miss_probability
@@ -87,7 +87,7 @@ def exit_times(
     study = Study(simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar))
     evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
     evidence, batch = evidence.batch(
-        simulator, layout, study.seed, Purpose.CERTIFICATION, default_samples(n_samples, 0.05, layout)
+        simulator, layout, study.seed, Purpose.CERTIFICATION, study.n_samples(n_samples, 0.05)
     )
 
     def has_left(values: Array, has_nan: bool) -> Array:

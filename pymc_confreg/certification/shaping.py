@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_confreg.certification.calibration import Scores, calibrate
 from pymc_confreg.certification.evidence import Evidence, split_draws
-from pymc_confreg.certification.study import Study, Tally, chosen_layout, default_samples, write_certificate
+from pymc_confreg.certification.study import Study, Tally, chosen_layout, write_certificate
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import LimitError, NotCertifiableError, check_probability
 from pymc_confreg.regions.shapes import Shape, read_shape
@@ -88,14 +88,15 @@ def confidence_region(
     5.6
     """
     probs = [check_probability("prob", level) for level in np.ravel(np.array(prob, dtype=object)).tolist() or [None]]
-    deltas, confidence = ([miss_probability(level) for level in probs], check_probability("confidence", confidence))
+    deltas = [miss_probability(level) for level in probs]
+    confidence = check_probability("confidence", confidence)
     fit_shape, layout = read_shape(shape, side), chosen_layout(simulator, var_names, by)
     study = Study(
         simulator, layout, Support.read(layout, support), read_seed(random_seed), Runner(cores, executor, progressbar)
     )
 
     design_pool, evidence = split_draws(simulator, layout, given, study.seed)
-    n = evidence.grid.size if evidence.stored and n_samples is None else default_samples(n_samples, min(deltas), layout)
+    n = evidence.grid.size if evidence.stored and n_samples is None else study.n_samples(n_samples, min(deltas))
     evidence, batch = evidence.batch(simulator, layout, study.seed, Purpose.CALIBRATION, n)
     total_draws = simulator.draws.grid.size if simulator.draws else 1
     best_case = batch.n if evidence.ess is None else evidence.calibration_size(batch.n, min(deltas), confidence)

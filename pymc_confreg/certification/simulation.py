@@ -47,7 +47,8 @@ def simulate(
     >>> dict(cr.simulate(noise, 100, random_seed=1).sizes)
     {'sample': 100, 'time': 20}
     """
-    layout, n = chosen_layout(simulator, var_names, everything=True), check_count("n_samples", n_samples)
+    layout = chosen_layout(simulator, var_names, everything=True)
+    n = check_count("n_samples", n_samples)
     if n * layout.size > MAX_VALUES:
         raise LimitError(
             f"{n:,} trajectories of {layout.size:,} values take {n * layout.size * 8e-9:.3g} GB; the limit is 4 GB. "

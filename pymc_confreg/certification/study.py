@@ -28,6 +28,7 @@ from pymc_confreg.simulators.protocol import Simulator
 _DESIGN_VALUES = 1 << 25
 _POINTWISE_PATHS = 50_000
 _EXAMPLES = 8
+_DEFAULT_COST, _COST_PER_VALUE = 4e10, 20
 
 
 def chosen_layout(simulator: Simulator, var_names: Any, by: Any = None, everything: bool = False) -> Layout:
@@ -39,13 +40,6 @@ def chosen_layout(simulator: Simulator, var_names: Any, by: Any = None, everythi
         )
     default = [str(name) for name, v in simulator.outputs.items() if everything or not v.attrs.get("on_request")]
     return Layout(Layout(simulator.outputs).select(as_names(var_names) or default).outputs, as_names(by))
-
-
-def default_samples(n_samples: Any, delta: float, layout: Layout) -> int:
-    """Aim for 2,500 expected misses, which costs under 1% of width; on long runs accept as few as 50."""
-    if n_samples is not None:
-        return check_count("n_samples", n_samples)
-    return int(max(50 / delta, min(max(2500 / delta, 50_000), 2e6, 2e9 / layout.size)))
 
 
 def by_part_and_jointly(marks: Array, layout: Layout) -> Array:
@@ -81,12 +75,20 @@ class Study:
     runner: Runner
     pointwise: list[Intervals] = field(default_factory=list)
 
+    def n_samples(self, given: Any, delta: float) -> int:
+        """By default aim for 2,500 misses, which costs under 1% of width; on long runs accept as few as 50."""
+        if given is not None:
+            return check_count("n_samples", given)
+        affordable = _DEFAULT_COST / max(self.simulator.cost, _COST_PER_VALUE * self.layout.size)
+        return int(max(50 / delta, min(max(2500 / delta, 50_000), 2e6, affordable)))
+
     def design(self, pool: Array, delta: float, side: str = "both", *, most: int) -> Design:
         """Simulate the design batch from some draws."""
         n = max(64, min(most, _DESIGN_VALUES // self.layout.size))
         n = min(n, len(pool)) if self.simulator.draws and self.simulator.draws.stored else n
         order = stream(self.seed, Purpose.ORDER, 2).permutation(pool)
-        batch, support = Batch(self.simulator, self.layout, self.seed, Purpose.DESIGN, n, order), self.support
+        batch = Batch(self.simulator, self.layout, self.seed, Purpose.DESIGN, n, order)
+        support = self.support
         values = self.runner.collect(batch, lambda block: support.screen(block)[0])
         return Design.clean(values, self.layout, delta, side)
 

@@ -36,7 +36,10 @@ class Value:
     def __init__(
         self, probe: Any, varies: Varies, operation: ops.Operation | None = None, inputs: Sequence["Value"] = ()
     ) -> None:
-        self.probe, self.varies, self.operation, self.inputs = probe, varies, operation, tuple(inputs)
+        self.probe = probe
+        self.varies = varies
+        self.operation = operation
+        self.inputs = tuple(inputs)
         self.serial = next(_serials)
         self.name: str | None = None
 

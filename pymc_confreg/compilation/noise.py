@@ -139,27 +139,28 @@ def _multivariate_normal(size: Sequence[int], mean: Value, covariance: Value) ->
     return mean + apply(ops.MatMul(), root, normal((*size, covariance.shape[-1], 1))).take(0)
 
 
-def _scale(scale: Value) -> Value:
+def valid_scale(scale: Value) -> Value:
+    """Make a negative scale NaN."""
     return guard(scale, elementwise(np.greater_equal, scale, 0.0))
 
 
 def _shifted(method: Callable[..., Array]) -> Callable[..., Value]:
-    return lambda size, loc, scale: loc + _scale(scale) * _standard(method, size)
+    return lambda size, loc, scale: loc + valid_scale(scale) * _standard(method, size)
 
 
 _Rng = np.random.Generator
 # By the name of PyTensor's random variable: (size, *parameters) -> value.
 FROM_STANDARD_NOISE: dict[str, Callable[..., Value]] = {
-    "normal": lambda size, loc, scale: loc + _scale(scale) * normal(size),
-    "halfnormal": lambda size, loc, scale: loc + _scale(scale) * elementwise(np.abs, normal(size)),
-    "lognormal": lambda size, loc, scale: elementwise(np.exp, loc + _scale(scale) * normal(size)),
+    "normal": lambda size, loc, scale: loc + valid_scale(scale) * normal(size),
+    "halfnormal": lambda size, loc, scale: loc + valid_scale(scale) * elementwise(np.abs, normal(size)),
+    "lognormal": lambda size, loc, scale: elementwise(np.exp, loc + valid_scale(scale) * normal(size)),
     "uniform": lambda size, low, high: low + (high - low) * uniform(size),
-    "exponential": lambda size, scale: _scale(scale) * _standard(_Rng.standard_exponential, size),
-    "gamma": lambda size, shape, scale: _scale(scale) * _gamma(size, shape),
+    "exponential": lambda size, scale: valid_scale(scale) * _standard(_Rng.standard_exponential, size),
+    "gamma": lambda size, shape, scale: valid_scale(scale) * _gamma(size, shape),
     "poisson": _poisson,
     "negative_binomial": lambda size, n, p: _poisson(size, _gamma(size, n) * ((constant(1.0) - p) / p)),
     "t": lambda size, nu, loc, scale: (
-        loc + _scale(scale) * normal(size) * elementwise(np.sqrt, nu * 0.5 / _gamma(size, nu * 0.5))
+        loc + valid_scale(scale) * normal(size) * elementwise(np.sqrt, nu * 0.5 / _gamma(size, nu * 0.5))
     ),
     "cauchy": _shifted(_Rng.standard_cauchy),
     "laplace": _shifted(_Rng.laplace),

@@ -88,7 +88,8 @@ class Loop(ops.Operation):
         """Run all steps."""
         rng, lanes, inputs = self.split(inputs)
         n_states, n_fixed, _ = self.counts
-        held, sequences = (inputs[: n_states + n_fixed], [s[: self.steps] for s in inputs[n_states + n_fixed :]])
+        held = inputs[: n_states + n_fixed]
+        sequences = [s[: self.steps] for s in inputs[n_states + n_fixed :]]
         if self.source is not None and lanes * math.prod(self.series or ()) > 1:
             return self._run_compiled(self.source, held, sequences, lanes)
         outputs = tuple(np.empty((self.steps, *shape, lanes)) for shape in self.output_shapes)
@@ -118,7 +119,8 @@ class Loop(ops.Operation):
         held_rows = [rows(array[None]) for array in held]
         sizes = [math.prod(shape) if self.series is None else 1 for shape in self.output_shapes]
         # Each output is contiguous: its value i at step t is in row first_rows[i] + t * strides[i].
-        outputs, starts = np.empty((self.steps * sum(sizes), columns)), self.steps * np.cumsum([0, *sizes])
+        outputs = np.empty((self.steps * sum(sizes), columns))
+        starts = self.steps * np.cumsum([0, *sizes])
         first_rows = np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=False)])
         step = compile_step(source)
         n_states = sum(part.shape[1] for part in held_rows[: self.counts[0]])

@@ -110,7 +110,8 @@ class Tape:
         if isinstance(operation, ops.Map):
             return self._elementwise(operation.name, operation.function, len(arrays))(*arrays)
         if isinstance(operation, ops.Reduce) and all(arrays[0].shape):
-            folded, pair = arrays[0], self._elementwise(operation.ufunc.__name__, operation.ufunc, 2)
+            folded = arrays[0]
+            pair = self._elementwise(operation.ufunc.__name__, operation.ufunc, 2)
             for axis in sorted(operation.axes, reverse=True):
                 folded = pair.reduce(folded, axis=axis)
             return folded

@@ -1,5 +1,6 @@
 """Learning a GP from pairs, trajectories or a record."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import xarray as xr
 from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.draws import trace_assumptions
 from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count
-from pymc_confreg.gp import hyperparameters, kernels
+from pymc_confreg.gp import hyperparameters, mcmc
+from pymc_confreg.gp.kernels import KERNELS
 from pymc_confreg.gp.process import (
     KEPT_VALUES,
     GaussianProcess,
@@ -91,33 +93,47 @@ def fit(
             f"Learning hyperparameters takes at least 3 whole pairs; there are {len(x)}. Or give them to "
             "GaussianProcess."
         )
-    is_sampled = method == "mcmc"
-    if is_sampled and len(x) > MAX_SAMPLED:
+    if method == "mcmc" and len(x) > MAX_SAMPLED:
         raise LimitError(
             f"method='mcmc' takes up to {MAX_SAMPLED:,} pairs, not {len(x):,}. With so many, use method='mixture'."
         )
 
-    seed = read_seed(random_seed)
+    seed, restarts = read_seed(random_seed), check_count("restarts", restarts)
     rng = np.random.default_rng(seed)
+    options: dict[str, Any] = {"kernel": kernel, "mean": mean, "inducing": inducing}
     order = rng.permutation(len(x))[: _INDUCING_FIT_POINTS if inducing else None]
-    # Work in units of each column's own scale, so that bounds and priors suit any data.
+    outputs, natural = _standardised(x, y, order, kernel, mean)
+    best = np.array([hyperparameters.maximise(data, restarts, rng) for data in outputs])
+    if method == "mcmc":
+        idata = mcmc.sample(outputs, best, {"random_seed": seed} | sample_kwargs)
+        dims = ("chain", "draw", "output", "input")
+        draws = {name: (dims[: v.ndim], v) for name, v in natural(idata.posterior["theta"].values).items()}
+        gp = GaussianProcess.sampled(x, y, xr.Dataset(draws), trace_assumptions(idata), **options)
+    else:
+        gp = GaussianProcess(x, y, **natural(best), **options)
+        gp.assumptions = ("The GP's hyperparameters, fitted by maximum likelihood, are taken as given.",)
+    if method == "mixture" and (count := _n_components(gp)):
+        thetas = [hyperparameters.representative(*pair, count, rng) for pair in zip(outputs, best, strict=True)]
+        gp = GaussianProcess(x, y, **natural(best), **options)
+        gp.tables = natural(np.stack(thetas, axis=1))
+        gp.assumptions = (f"{count} draws, taken as given, stand for the posterior of the GP's hyperparameters.",)
+    gp.lags, gp.input_lags, gp.names = lags, input_lags, names
+    return gp
+
+
+def _standardised(
+    x: Array, y: Array, order: Array, kernel: str, mean: str
+) -> tuple[list[hyperparameters.Data], Callable[[Array], dict[str, Any]]]:
+    """Put each output's pairs in units of their own scale, so that bounds and priors suit any data.
+
+    Also return what turns ``theta`` back into hyperparameters in the user's units.
+    """
     targets = y - x[:, : y.shape[1]] if mean == "identity" else y
-    x_unit, y_unit = (x.std(axis=0), targets.std(axis=0) if mean == "linear" else np.sqrt((targets**2).mean(axis=0)))
+    x_unit = x.std(axis=0)
+    y_unit = targets.std(axis=0) if mean == "linear" else np.sqrt((targets**2).mean(axis=0))
     x_unit, y_unit = np.where(x_unit > 0, x_unit, 1), np.where(y_unit > 0, y_unit, 1)
-    inputs = np.ascontiguousarray(((x - x.mean(axis=0)) / x_unit)[order].T)
+    inputs = ((x - x.mean(axis=0)) / x_unit)[order].T
     trend = trend_features(x, x[order].T) if mean == "linear" else inputs[:0]
-    problem = (
-        kernels.KERNELS.index(kernel),
-        inputs,
-        np.ascontiguousarray((targets / y_unit)[order].T),
-        np.ascontiguousarray(trend),
-    )
-    best = np.array(
-        [
-            hyperparameters.maximise(problem[0], inputs, one, problem[3], check_count("restarts", restarts), rng)
-            for one in problem[2]
-        ]
-    )
 
     def natural(theta: Array) -> dict[str, Any]:
         values = np.exp(theta)
@@ -127,31 +143,14 @@ def fit(
             "noise_sd": values[..., -1] * y_unit,
         }
 
-    options: dict[str, Any] = {"kernel": kernel, "mean": mean, "inducing": inducing}
-    if is_sampled:
-        idata = hyperparameters.sample(*problem, best, {"random_seed": seed} | sample_kwargs)
-        dims = ("chain", "draw", "output", "input")
-        posterior = xr.Dataset(
-            {name: (dims[: v.ndim], v) for name, v in natural(idata.posterior["theta"].values).items()}
-        )
-        gp = GaussianProcess.sampled(x, y, posterior, trace_assumptions(idata), **options)
-    else:
-        gp = GaussianProcess(x, y, **natural(best), **options)
-        gp.assumptions = ("The GP's hyperparameters, fitted by maximum likelihood, are taken as given.",)
-    # Every component's factors are kept, so a basis of thousands of points leaves room for few, or for one.
-    room = KEPT_VALUES // sum(2 * gp.basis(i).root.size for i in range(gp.n_outputs)) if method == "mixture" else 0
-    if count := 2 * min(_COMPONENTS // 2, room // 2):
-        thetas = [
-            hyperparameters.representative(problem[0], inputs, one, problem[3], start, count, rng)
-            for one, start in zip(problem[2], best, strict=True)
-        ]
-        gp = GaussianProcess(x, y, **natural(best), **options)
-        gp.tables = natural(np.stack(thetas, axis=1))
-        gp.assumptions = (
-            f"The posterior of the GP's hyperparameters is approximated by {count} draws, taken as given.",
-        )
-    gp.lags, gp.input_lags, gp.names = lags, input_lags, names
-    return gp
+    kind = KERNELS.index(kernel)
+    return [hyperparameters.Data(kind, inputs, one, trend).first() for one in (targets / y_unit)[order].T], natural
+
+
+def _n_components(gp: GaussianProcess) -> int:
+    """Count, in pairs, the draws whose factors can all be kept. A basis of thousands of points leaves room for few."""
+    room = KEPT_VALUES // sum(2 * gp.basis(i).root.size for i in range(gp.n_outputs))
+    return min(_COMPONENTS, room - room % 2)
 
 
 def _side_by_side(x: Array, u: Array) -> Array:

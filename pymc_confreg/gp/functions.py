@@ -2,7 +2,8 @@
 
 Each function is first drawn at the basis points. Every later value is drawn given all earlier ones, by adding a
 row to that trajectory's own Cholesky factor. A point that the earlier ones explain to within ``TOLERANCE`` of the
-prior variance takes its conditional mean and adds no row, so a trajectory that settles costs nothing more.
+prior variance takes its conditional mean and adds no row, so a trajectory that settles costs nothing more. One that
+the basis alone explains does not even read the trajectory's factor.
 """
 
 import numpy as np
@@ -25,17 +26,13 @@ class Functions:
     def __init__(self, gp: GaussianProcess, output: int, index: Array, rng: np.random.Generator) -> None:
         self.gp, self.output, lanes = gp, output, len(index)
         index = index % gp.n_draws
-        self.lengthscale, self.amplitude = (
-            gp.tables["lengthscale"][index, output].T,
-            gp.tables["amplitude"][index, output],
-        )
+        self.lengthscale = gp.tables["lengthscale"][index, output].T
+        self.amplitude = gp.tables["amplitude"][index, output]
         n_trend = (gp.n_inputs + 1) * (gp.mean == "linear")
         self.counts = np.zeros(lanes, dtype=np.int64)
-        self.rows, self.points, self.innovations = (
-            np.empty((lanes, 0)),
-            np.empty((lanes, gp.n_inputs, 0)),
-            np.empty((lanes, 0)),
-        )
+        self.rows = np.empty((lanes, 0))
+        self.points = np.empty((lanes, gp.n_inputs, 0))
+        self.innovations = np.empty((lanes, 0))
         if not np.ptp(index):
             basis = gp.basis(output, index[0])
             weights = basis.mean[:, None] + basis.root @ standard_normal(rng, (len(basis.mean), lanes))
@@ -43,15 +40,25 @@ class Functions:
             self.slopes, self.weights = weights[:n_trend], weights[n_trend:].T.copy()
             return
         # With hyperparameters of its own, a lane shares nothing: its basis points are just its first rows.
-        self.shared, self.shared_factor, self.weights = (np.empty((gp.n_inputs, 0)), np.empty(0), np.empty((lanes, 0)))
+        self.shared = np.empty((gp.n_inputs, 0))
+        self.shared_factor = np.empty(0)
+        self.weights = np.empty((lanes, 0))
         self.slopes = np.empty((n_trend, lanes))
         for lane, draw in enumerate(index):
             basis = gp.basis(output, draw)
-            size, weights = len(basis.factor), basis.mean + basis.root @ rng.standard_normal(len(basis.mean))
+            size = len(basis.factor)
+            weights = basis.mean + basis.root @ rng.standard_normal(len(basis.mean))
             self._reserve(size)
             self.rows[lane, : size * (size + 1) // 2] = basis.factor[np.tri(size, dtype=bool)]
             self.points[lane, :, :size], self.counts[lane] = basis.points, size
-            self.slopes[:, lane], self.innovations[lane, :size] = weights[:n_trend], weights[n_trend:]
+            self.slopes[:, lane] = weights[:n_trend]
+            self.innovations[lane, :size] = weights[n_trend:]
+
+    @property
+    def cost(self) -> float:
+        """The multiplications of a lane's average step so far. Those that BLAS does for all lanes count for less."""
+        n_shared, count = self.shared.shape[1], self.counts.mean()
+        return n_shared**2 / 16 + count * (n_shared + count / 2) / 2
 
     def _reserve(self, count: int) -> None:
         """Make room for ``count`` rows in each lane."""
@@ -112,6 +119,9 @@ def _reveal(
         count, factor, visited = counts[lane], rows[lane], points[lane]
         for i in range(n_shared):
             row[i] = features[i, lane]
+        values[lane] = _dot(weights[lane], row, n_shared)
+        if abs(1 - _dot(row, row, n_shared)) <= TOLERANCE:
+            continue
         for axis in range(len(x)):
             here, others = x[axis, lane], visited[axis]
             for j in range(count):
@@ -124,14 +134,16 @@ def _reveal(
             at += length + 1
         length = n_shared + count
         variance = 1 - _dot(row, row, length)
-        values[lane] = _dot(weights[lane], row, n_shared) + _dot(innovations[lane], own, count)
+        values[lane] += _dot(innovations[lane], own, count)
         if variance > TOLERANCE:
             pivot = np.sqrt(variance + ROUNDING_GUARD * max(1, length / 10))
             for i in range(length):
                 factor[at + i] = row[i]
             for axis in range(len(x)):
                 visited[axis, count] = x[axis, lane]
-            factor[at + length], innovations[lane, count], counts[lane] = pivot, normals[lane], count + 1
+            factor[at + length] = pivot
+            innovations[lane, count] = normals[lane]
+            counts[lane] = count + 1
             values[lane] += np.sqrt(variance) * normals[lane]
         elif variance < -1e-6:
             # Rounding has broken the factor. Counting the trajectory as outside is the safe answer.

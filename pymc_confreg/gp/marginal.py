@@ -51,7 +51,8 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     posterior = read_posterior(idata)
     if posterior is None:
         raise ModelError("from_marginal needs a trace. For known hyperparameters, use cr.gp.GaussianProcess.")
-    bound, shape = (BoundModel(model, posterior, (), keep_observed=True), [posterior.sizes[dim] for dim in SAMPLE_DIMS])
+    bound = BoundModel(model, posterior, (), keep_observed=True)
+    shape = [posterior.sizes[dim] for dim in SAMPLE_DIMS]
     kinds, targets, tables = set(), [], []
     inputs: list[Any] = []
     for gp in gps:

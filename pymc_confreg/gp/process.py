@@ -121,7 +121,9 @@ class GaussianProcess:
         inducing: int | None = None,
     ) -> None:
         self.x, self.y = training_pairs(x, y, kernel, mean, inducing)
-        self.kernel, self.mean, self.inducing = kernel, mean, None if inducing is None else int(inducing)
+        self.kernel = kernel
+        self.mean = mean
+        self.inducing = None if inducing is None else int(inducing)
         self.n_inputs, self.n_outputs = self.x.shape[1], self.y.shape[1]
         self.lengthscale = _hyperparameter("lengthscale", lengthscale, (self.n_outputs, self.n_inputs))
         self.amplitude = _hyperparameter("amplitude", amplitude, (self.n_outputs,))
@@ -140,7 +142,9 @@ class GaussianProcess:
         """Make one whose hyperparameters are draws, shaped (chain, draw, output, ...)."""
         options |= {str(name): draws.median(["chain", "draw"]).values for name, draws in posterior.items()}
         gp = cls(x, y, **options)
-        gp.posterior, gp.assumptions, gp.tables = (posterior, assumptions, dict(Draws.from_dataset(posterior).values))
+        gp.posterior = posterior
+        gp.assumptions = assumptions
+        gp.tables = dict(Draws.from_dataset(posterior).values)
         return gp
 
     def __repr__(self) -> str:
@@ -195,7 +199,8 @@ class GaussianProcess:
         draws = np.unique(np.linspace(0, self.n_draws - 1, 100).astype(int))
         means, variances = np.empty((2, len(draws), self.n_outputs, x.shape[1]))
         for i, output in np.ndindex(len(draws), self.n_outputs):
-            basis, amplitude = self.basis(output, draws[i]), self.tables["amplitude"][draws[i], output]
+            basis = self.basis(output, draws[i])
+            amplitude = self.tables["amplitude"][draws[i], output]
             near = gram(self.kind, basis.points, self.scaled(x, self.tables["lengthscale"][draws[i], output, :, None]))
             own = linalg.solve_triangular(basis.factor, near, lower=True)
             features = np.vstack([self.trend(x), own])

@@ -21,6 +21,7 @@ from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
 
 _VALUES_PER_BLOCK = 40_000_000
+_COST_PER_BLOCK = 4e9
 
 
 class GPSimulator(Simulator):
@@ -37,7 +38,10 @@ class GPSimulator(Simulator):
         policy: Program | None,
         process_sd: Array | None,
     ) -> None:
-        self.transition, self.observation, self.start, self.steps = transition, observation, start, steps
+        self.transition = transition
+        self.observation = observation
+        self.start = start
+        self.steps = steps
         self.inputs, self.policy, self.process_sd = inputs, policy, process_sd
         models = [gp for gp in (transition, observation) if gp]
         sampled = [Draws.from_dataset(gp.posterior) for gp in models if gp.posterior is not None]
@@ -55,10 +59,13 @@ class GPSimulator(Simulator):
         ]
         self.assumptions = tuple(dict.fromkeys(notes))
         self.outputs = outputs
-        # Blocks are sized by the memory that two trial trajectories take.
+        # Two trial trajectories show the memory and the work that one takes.
         _, functions = self._roll(np.arange(2) * (self.draws is not None), np.random.default_rng(0))
         lanes = int(np.clip(_VALUES_PER_BLOCK // sum(f.rows.shape[1] for f in functions), 1, 256))
-        self.block_size = lanes * self.n_components
+        self.cost = steps * sum(function.cost for function in functions)
+        # A block has lanes for every component, unless that would leave a default run too few blocks to share out.
+        fewest = max(lanes, 4 * self.n_components)
+        self.block_size = min(lanes * self.n_components, max(fewest, int(_COST_PER_BLOCK / max(self.cost, 1))))
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw."""
@@ -99,7 +106,8 @@ class GPSimulator(Simulator):
                     [h(state, z) for h, z in zip(sensors, zs, strict=True)]
                     for state, zs in zip(paths["x"], normals, strict=True)
                 ]
-                paths["y"], functions = seen + _noise_sd(self.observation, index) * noise, functions + sensors
+                paths["y"] = seen + _noise_sd(self.observation, index) * noise
+                functions = functions + sensors
         return paths, functions
 
 
@@ -158,7 +166,8 @@ def from_gp(
     steps, d, code = check_count("steps", steps), transition.n_outputs, UserCode(None)
     names = {"state": transition.names["outputs"], "output": observation and observation.names["outputs"]}
     coords = {dim: labels for dim, labels in names.items() if labels} | dict(coords or {})
-    x0, inputs = in_order(x0, transition.names["outputs"]), in_order(inputs, transition.names["controls"])
+    x0 = in_order(x0, transition.names["outputs"])
+    inputs = in_order(inputs, transition.names["controls"])
     variables = {"x": output((steps + 1, d), ["time", "state"], coords, time_dim="time")}
     if observation:
         if observation.n_inputs != d:

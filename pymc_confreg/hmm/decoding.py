@@ -52,7 +52,8 @@ class _Decoder:
 
     def __init__(self, posterior: xr.Dataset | None, model: pm.Model | None, var_name: str | None) -> None:
         model = pm.modelcontext(model)
-        variable, bound = find_variable(model, var_name), BoundModel(model, posterior, (), keep_observed=True)
+        variable = find_variable(model, var_name)
+        bound = BoundModel(model, posterior, (), keep_observed=True)
         self.posterior, self.values = posterior, chain_inputs(variable, bound.lower)
         if any(value.varies == Varies.BY_TRAJECTORY for value in self.values):
             raise ModelError(
@@ -189,7 +190,8 @@ def sample_paths(
     >>> cr.hmm.sample_paths(None, model).values
     array([[[0, 1, 1]]])
     """
-    decoder, rng = _aligned_decoder(idata, model, var_name), np.random.default_rng(read_seed(random_seed))
+    decoder = _aligned_decoder(idata, model, var_name)
+    rng = np.random.default_rng(read_seed(random_seed))
     paths = [
         recursions.sample_backward(log_lik, P, first, rng.gumbel(size=log_lik.shape))
         for inputs in decoder

@@ -119,6 +119,10 @@ def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
 def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> xr.DataArray:
     """Give each axis the dimension that has its name or its labels."""
     free = sorted(layout.dims(name), key=lambda dim: dim != layout.time_dim(name))
+    if table.ndim == 1 and table.index.nlevels > 1 and (len(free) > 1 or {*free} & {*table.index.names}):
+        # Long form: one level of the index for each dimension.
+        is_named = {*free} <= {*table.index.names} and all(table.index.names)
+        return table.to_xarray() if is_named else _from_pandas(layout, name, table.unstack())
     axes = [as_index(axis) for axis in table.axes]
     dims: list[Any] = [axis.name if axis.name in free else None for axis in table.axes]
     # pandas' own numbering, 0, 1, 2, ..., is no label.

@@ -16,7 +16,10 @@ def _output_rows(
     record: Record, k: int, series: Array, theta: Array, polynomials: Array, rows: Array, base: Array
 ) -> None:
     """Write y, at the share ``theta`` of step k, as ``base + rows · (ξ, ω, the further noise terms)``."""
-    mean, root, noise_sd, h = record.mean[k], record.root[k], record.noise_sd[k], get(record.span[k], 1)
+    mean = record.mean[k]
+    root = record.root[k]
+    noise_sd = record.noise_sd[k]
+    h = get(record.span[k], 1)
     (n, m), d, x = root.shape[:2], len(noise_sd), 2.0 * get(theta, 0) - 1.0
     order = m // d
     put(polynomials, 0, 1.0)

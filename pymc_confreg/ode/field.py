@@ -1,6 +1,7 @@
 """A vector field ``f(y, t, p)``: its derivatives, and machine code for them."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,13 @@ def read_times(times: Any, t0: Any) -> tuple[Array, float]:
     return times, float(t0)
 
 
+def _check_argument_order(f: Callable[..., Any]) -> None:
+    """Refuse ``solve_ivp``'s order, which with one state would run and solve another equation."""
+    names = list(inspect.signature(f).parameters)
+    if names[:1] in (["t"], ["time"]) and names[1:2] in (["y"], ["x"], ["u"], ["z"], ["state"]):
+        raise ModelError(f"f takes ({', '.join(names)}), but is called as f(y, t, p). Put the state first.")
+
+
 class Field:
     """Traces ``f`` once. ``shape_of(name)`` gives the shape of a parameter that it asks for."""
 
@@ -53,6 +61,7 @@ class Field:
             raise ConfregError(
                 f"y0 must be a number or a vector; it has shape {y_shape}. Flatten it, and reshape inside f."
             )
+        _check_argument_order(f)
         self.d = int(np.prod(y_shape))
         if self.d > MAX_DIMENSION:
             raise LimitError(f"An ODE may have up to {MAX_DIMENSION} states; this has {self.d}.")
@@ -137,7 +146,8 @@ class Field:
         primal = Lowering(given)
         columns = [primal(self.rate)]
         columns += [Lowering(primal.known | {v: constant(part) for v, part in unit.items()})(slope) for unit in units]
-        program, shapes = Program(list(given.values()), columns), [value.shape for value in given.values()]
+        program = Program(list(given.values()), columns)
+        shapes = [value.shape for value in given.values()]
         try:
             return Step(unroll(program, shapes, width, _MOST_STATEMENTS, sparse=True))
         except NotUnrollableError:

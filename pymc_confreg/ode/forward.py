@@ -217,16 +217,17 @@ def run_filter(
     n_in, duration = d + 1 + len(parameters), settings.end - settings.t0
     work = np.zeros((n_in + d + d * d, WIDTH))
     copy(parameters, work[d + 1 : n_in])
-    rate, jacobian = work[n_in : n_in + d], work[n_in + d :] if settings.is_ek1 else np.zeros((d * d, WIDTH))
+    rate = work[n_in : n_in + d]
+    jacobian = work[n_in + d :] if settings.is_ek1 else np.zeros((d * d, WIDTH))
     mean, root, moved = taylor.copy(), np.zeros((n, n - d, WIDTH)), np.empty((n, n - d, WIDTH))
-    predicted, diagonal, powers = np.empty((n, WIDTH)), np.empty((n, WIDTH)), np.ones((order + 1, WIDTH))
+    predicted = np.empty((n, WIDTH))
+    diagonal = np.empty((n, WIDTH))
+    powers = np.ones((order + 1, WIDTH))
     t, wanted, h = np.full(WIDTH, settings.t0), np.full(WIDTH, settings.dt), np.ones((1, WIDTH))
-    error, previous, surprise, going = (
-        np.zeros((1, WIDTH)),
-        np.ones(WIDTH),
-        np.zeros(WIDTH),
-        np.full(WIDTH, duration > 0),
-    )
+    error = np.zeros((1, WIDTH))
+    previous = np.ones(WIDTH)
+    surprise = np.zeros(WIDTH)
+    going = np.full(WIDTH, duration > 0)
     is_adaptive = settings.dt == 0
     # Each state's noise is in proportion to its largest size so far, so that units do not matter.
     is_scaled, largest = is_adaptive and settings.diffusion == 0, np.zeros((d, WIDTH))
@@ -236,12 +237,10 @@ def run_filter(
     while going.any():
         if k == len(record.span):
             return -1, surprise
-        span, noise_sd, matrix, innovation = (
-            record.span[k],
-            record.noise_sd[k],
-            record.reflections[k],
-            record.innovation[k],
-        )
+        span = record.span[k]
+        noise_sd = record.noise_sd[k]
+        matrix = record.reflections[k]
+        innovation = record.innovation[k]
         for lane in range(WIDTH):
             wanted[lane] = min(wanted[lane], settings.max_step) if is_adaptive else settings.dt
             reached = t[lane] + wanted[lane] if is_adaptive else settings.t0 + (k + 1) * settings.dt
@@ -270,10 +269,8 @@ def run_filter(
                 # Across a jump in f no step is short enough for the tolerance, so very short ones get slack.
                 ratio *= 1e-4 if h[0, lane] < 1e-11 * duration else 1.0
                 if ratio <= 1:
-                    growth, previous[lane] = (
-                        (previous[lane] ** 0.4 / ratio**0.7) ** (1 / (order + 1)),
-                        max(ratio, 1e-4),
-                    )
+                    growth = (previous[lane] ** 0.4 / ratio**0.7) ** (1 / (order + 1))
+                    previous[lane] = max(ratio, 1e-4)
                 else:
                     growth, span[1, lane] = ratio ** (-1 / (order + 1)), 0.0
                 wanted[lane] = h[0, lane] * min(5.0, max(0.1, 0.9 * growth))

@@ -33,6 +33,37 @@ def check_positive(**numbers: Any) -> None:
             raise ConfregError(f"{name} must be a positive number; got {number!r}.")
 
 
+@dataclass(frozen=True)
+class Solver:
+    """A user's choices for the filter, as :func:`pymc_confreg.from_ode` describes them."""
+
+    order: int
+    dt: float | None
+    max_step: float | None
+    rtol: float
+    atol: float
+    method: str
+    diffusion: float | None
+
+    def __post_init__(self) -> None:
+        check_positive(dt=self.dt, max_step=self.max_step, rtol=self.rtol, atol=self.atol, diffusion=self.diffusion)
+        check_choice("method", self.method, ("ek1", "ek0"))
+        if check_count("order", self.order) > 5:
+            raise ConfregError(f"order may be 1 to 5; got {self.order}.")
+
+    def settings(self, d: int, t0: float, end: float, longest_step: float) -> Settings:
+        """Return what the kernels need, if the steps of a problem with ``d`` states fit in memory."""
+        n = (self.order + 1) * d
+        most = min(MAX_STEPS, int(_RECORD_BYTES / (3 * n * n * WIDTH * 8)))
+        if (self.dt and (end - t0) / self.dt > most) or most < 50:
+            raise LimitError(
+                f"With {d} states at order {self.order}, the filter takes up to {most:,} steps. "
+                "Use a larger dt, a lower order, or dt=None for steps that adapt."
+            )
+        numbers = (t0, end, self.dt or 0, self.rtol, self.atol, self.diffusion or 0)
+        return Settings(*map(float, numbers), self.method == "ek1", most, longest_step)  # type: ignore[call-arg, arg-type]
+
+
 @dataclass
 class Filter(ops.Operation):
     """From Taylor coefficients and parameters to a joint sample of the solution."""
@@ -76,48 +107,21 @@ class Problem:
         times: Any,
         t0: float | None,
         params: Mapping[str, Any] | None,
-        *,
-        order: int,
-        dt: float | None,
-        max_step: float | None = None,
-        rtol: float,
-        atol: float,
-        method: str,
-        diffusion: float | None,
+        solver: Solver,
     ) -> None:
         self.times, t0 = read_times(times, t0)
-        check_positive(dt=dt, max_step=max_step, rtol=rtol, atol=atol, diffusion=diffusion)
-        if check_count("order", order) > 5:
-            raise ConfregError(f"order may be 1 to 5; got {order}.")
-        given, order = dict(params or {}), int(order)
+        given, order = dict(params or {}), int(solver.order)
         names = [*given, *(name for name in code.p if name not in given)]
         self.p = Parameters(
             names, lambda name: as_tensor(given[name]) if name in given else code.p[name], "params or the trace"
         )
         start = code.lower(as_tensor(y0(self.p) if callable(y0) else y0))
         field = Field(f, start.shape, names, lambda name: code.lower(self.p[name]).shape)
-        self.d, n = field.d, (order + 1) * field.d
+        self.d = field.d
         check_cells(len(self.times) * self.d)
-        most = min(MAX_STEPS, int(_RECORD_BYTES / (3 * n * n * WIDTH * 8)))
-        if (dt and (self.times[-1] - t0) / dt > most) or most < 50:
-            raise LimitError(
-                f"With {self.d} states at order {order}, the filter takes up to {most:,} steps. "
-                "Use a larger dt, a lower order, or dt=None for steps that adapt."
-            )
-        is_ek1 = check_choice("method", method, ("ek1", "ek0")) == "ek1"
         parameters = [code.lower(self.p[name]) for name in field.names]
-        longest = field.longest_step(max_step, start, parameters, t0, self.times[-1])
-        settings = Settings(
-            t0,
-            float(self.times[-1]),
-            float(dt or 0),
-            float(rtol),
-            float(atol),
-            float(diffusion or 0),
-            is_ek1,
-            most,
-            longest,
-        )
+        longest = field.longest_step(solver.max_step, start, parameters, t0, self.times[-1])
+        settings = solver.settings(self.d, t0, self.times[-1], longest)
         self.filter = Filter(field.step(WIDTH, by_parameters=False), settings, order, self.times)
         self.inputs: list[Value] = [field.taylor(start, t0, parameters, order), packed(parameters)]
 

@@ -96,7 +96,9 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
                 return solution
             for i in range(size):
                 z[i], stages[0, i] = trial[i], stages[6, i]
-            t, h, previous = t + h, h * min(10.0, 0.9 * error**-0.17 * previous**0.04), max(error, 1e-4)
+            t = t + h
+            h = h * min(10.0, 0.9 * error**-0.17 * previous**0.04)
+            previous = max(error, 1e-4)
         solution[:] = np.nan
         return solution
 

@@ -8,7 +8,7 @@ from pymc_confreg.compilation.noise import normal
 from pymc_confreg.draws import open_trace, read_posterior, trace_assumptions
 from pymc_confreg.errors import ConfregError
 from pymc_confreg.layout.cells import output
-from pymc_confreg.ode.problem import Problem
+from pymc_confreg.ode.problem import Problem, Solver
 from pymc_confreg.simulators.compiled import GraphSimulator, UserCode, as_tensor
 from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
@@ -82,31 +82,11 @@ def from_ode(
     """
     idata = open_trace(idata)
     code = UserCode(posterior := read_posterior(idata))
-    problem = Problem(
-        code,
-        f,
-        y0,
-        times,
-        t0,
-        params,
-        order=order,
-        dt=dt,
-        max_step=max_step,
-        rtol=rtol,
-        atol=atol,
-        method=method,
-        diffusion=diffusion,
-    )
+    problem = Problem(code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion))
     y = apply(problem.filter, *problem.inputs)
     if noise_sd is not None:
-        noise_sd = (
-            problem.p[noise_sd]
-            if isinstance(noise_sd, str)
-            else noise_sd(problem.p)
-            if callable(noise_sd)
-            else noise_sd
-        )
-        sd = code.lower(as_tensor(noise_sd))
+        given = problem.p[noise_sd] if isinstance(noise_sd, str) else noise_sd
+        sd = code.lower(as_tensor(noise_sd(problem.p) if callable(noise_sd) else given))
         if sd.shape not in ((), (1,), (problem.d,)):
             raise ConfregError(
                 f"noise_sd must be one sd, or one for each of the {problem.d} states; it has shape {sd.shape}."
@@ -118,5 +98,6 @@ def from_ode(
     note = f"The solver's error follows the ODE filter's model of it ({method.upper()}, order {order}, {steps})."
     if not dt and (longest := problem.filter.settings.max_step) < float("inf"):
         note += f" Events in time last longer than its longest step, {longest:.3g}."
-    simulator.assumptions, simulator.block_size = (note, *trace_assumptions(idata)), 512
+    simulator.assumptions = (note, *trace_assumptions(idata))
+    simulator.block_size = 512
     return simulator

@@ -18,7 +18,8 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Value, ancestors, apply, constant
-from pymc_confreg.compilation.lowering import Lowering, lower_operation
+from pymc_confreg.compilation.lowering import Lowering
+from pymc_confreg.compilation.rules.registry import lower_operation
 from pymc_confreg.compilation.scalar import define, jit_options, source_version
 from pymc_confreg.errors import LimitError, ModelError, check_count
 from pymc_confreg.layout.labels import continue_labels
@@ -47,7 +48,11 @@ class Solve(Op):
     def __init__(
         self, step: Step, d: int, n_parameters: int, t0: float, limits: tuple[float, float, int, float]
     ) -> None:
-        self.step, self.d, self.n_parameters, self.t0, self.limits = step, d, n_parameters, t0, limits
+        self.step = step
+        self.d = d
+        self.n_parameters = n_parameters
+        self.t0 = t0
+        self.limits = limits
 
     def __str__(self) -> str:
         return "ODESolve"
@@ -165,7 +170,8 @@ def solve(
     check_positive(max_step=max_step, rtol=rtol, atol=atol)
     if check_count("max_steps", max_steps) > MAX_STEPS:
         raise LimitError(f"max_steps may be up to {MAX_STEPS:,}; got {max_steps:,}.")
-    lower, given = (Lowering(), {name: as_tensor(value).astype("float64") for name, value in (params or {}).items()})
+    lower = Lowering()
+    given = {name: as_tensor(value).astype("float64") for name, value in (params or {}).items()}
 
     def shape_of(variable: Variable) -> tuple[int, ...]:
         return (
@@ -175,10 +181,8 @@ def solve(
         )
 
     now, t0 = read_times(lower(times).data if isinstance(times, Variable) else times, t0)
-    times, y0 = (
-        (times if isinstance(times, Variable) else pt.as_tensor(now)).astype("float64"),
-        as_tensor(y0).astype("float64"),
-    )
+    times = (times if isinstance(times, Variable) else pt.as_tensor(now)).astype("float64")
+    y0 = as_tensor(y0).astype("float64")
     field = Field(f, shape_of(y0), list(given), lambda name: shape_of(given[name]))
 
     def example(variable: Variable) -> Value:

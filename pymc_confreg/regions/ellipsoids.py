@@ -120,7 +120,9 @@ def _distances(values: Array, cells: Array, center: Array, whitening: Array, sco
         total = scores[cells[step, 0]]
         for i in range(d):
             for k in range(d):
-                row, middle, weight = values[cells[step, k]], center[cells[step, k]], whitening[step, i, k]
+                row = values[cells[step, k]]
+                middle = center[cells[step, k]]
+                weight = whitening[step, i, k]
                 for j in range(n):
                     along[j] = (along[j] if k else 0.0) + weight * (row[j] - middle)
             for j in range(n):

@@ -97,7 +97,8 @@ class Intervals(Region):
         lower, upper = (np.take_along_axis(edge, order, axis=1) for edge in (self.lower, self.upper))
         for i in range(1, lower.shape[1]):
             joins = lower[:, i] <= upper[:, i - 1]
-            lower[joins, i], upper[joins, i] = (lower[joins, i - 1], np.maximum(upper[:, i], upper[:, i - 1])[joins])
+            lower[joins, i] = lower[joins, i - 1]
+            upper[joins, i] = np.maximum(upper[:, i], upper[:, i - 1])[joins]
             lower[joins, i - 1] = upper[joins, i - 1] = np.nan
         return lower, upper
 
@@ -111,7 +112,8 @@ def _limits(design: Design) -> tuple[Array, Array]:
     for variable in np.unique(layout.variable[piled_low | piled_high]):
         cells = (layout.variable == variable) & (piled_low | piled_high)
         first, second = design.values[cells, ::2], design.values[cells, 1::2]
-        low, high = np.sort(first, axis=1)[:, : ties // 2 + 1], -np.sort(-first, axis=1)[:, : ties // 2 + 1]
+        low = np.sort(first, axis=1)[:, : ties // 2 + 1]
+        high = -np.sort(-first, axis=1)[:, : ties // 2 + 1]
         for piled, extreme, passes in ((piled_low, low, np.less), (piled_high, high, np.greater)):
             passed = passes(second, extreme[:, :1])[extreme[:, 0] == extreme[:, -1]]
             if passed.any(axis=0).mean() > design.delta / 10 * layout.n_groups:

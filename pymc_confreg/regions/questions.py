@@ -46,10 +46,8 @@ class Band:
 
     def bind(self, layout: Layout, unjudged: bool | None = None) -> Region:
         """Spread the limits over the cells of a simulator. They judge every step."""
-        lower, upper = (
-            read_limits(layout, self.lower, -np.inf, "lower"),
-            read_limits(layout, self.upper, np.inf, "upper"),
-        )
+        lower = read_limits(layout, self.lower, -np.inf, "lower")
+        upper = read_limits(layout, self.upper, np.inf, "upper")
         if (lower > upper).any():
             crossed = [name for name, rows in layout.rows.items() if (lower > upper)[rows].any()]
             raise ConfregError(f"lower is above upper for {listing(crossed)}. The order is Band(lower, upper).")

@@ -71,7 +71,10 @@ def _removal_order(states: Array, n_states: int) -> Array:
             held[cell, states[cell, j]] += 1
     # Among pairs that cost as much, the one that was seen less goes first.
     held += 0.1 + 0.5 * held / n
-    rarity, choices, alive, lost = np.zeros(held.shape), np.full(n_cells, n_states), np.ones(n, np.bool_), 0
+    rarity = np.zeros(held.shape)
+    choices = np.full(n_cells, n_states)
+    alive = np.ones(n, np.bool_)
+    lost = 0
     while True:
         cheapest, best_cell, best_state = np.inf, -1, -1
         for cell in range(n_cells):

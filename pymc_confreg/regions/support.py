@@ -26,10 +26,8 @@ class Support:
         if not all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in pairs.values()):
             raise ConfregError(f"support must be a pair (low, high), with None for no limit; got {support!r}.")
         sides = [pairs[None][i] if None in pairs else {name: pair[i] for name, pair in pairs.items()} for i in (0, 1)]
-        low, high = (
-            read_limits(layout, sides[0], -np.inf, "support"),
-            read_limits(layout, sides[1], np.inf, "support"),
-        )
+        low = read_limits(layout, sides[0], -np.inf, "support")
+        high = read_limits(layout, sides[1], np.inf, "support")
         if (low >= high).any():
             raise ConfregError(f"support must be (low, high) with low below high; got {support!r}.")
         if any((layout.integer & (limit != np.floor(limit))).any() for limit in (low, high)):

@@ -56,7 +56,8 @@ def plot_phase(
         )
     canvas = Canvas(["phase plane"], backend, (7.0, 4.5), pc_kwargs)
     (target,), color = canvas.targets, canvas.colors[0]
-    label, geometry = (f"holds {percent(1 - float(np.max(result.delta)))} of whole paths", result.region.geometry)
+    label = f"holds {percent(1 - float(np.max(result.delta)))} of whole paths"
+    geometry = result.region.geometry
     lower, upper = result.region.pieces
     stride = check_count("every", max(1, len(pair[0].cells) // 25) if every is None else every)
     for i, j in zip(pair[0].cells[::stride], pair[1].cells[::stride], strict=True):
@@ -105,7 +106,8 @@ def plot_exits(
     """
     (dim,) = exits.delta.dims
     times = as_index(exits.delta.get_index(dim))
-    x, canvas = time_places(times), Canvas(["first exits", "left so far"], backend, (8.5, 2.6), pc_kwargs)
+    x = time_places(times)
+    canvas = Canvas(["first exits", "left so far"], backend, (8.5, 2.6), pc_kwargs)
     first, so_far = canvas.targets
     styles = canvas.backend.get_default_aes("linestyle", 4, {})
     for i, name in enumerate(as_names(var_names) or list(exits.distribution)):

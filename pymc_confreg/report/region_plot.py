@@ -122,7 +122,8 @@ def plot_region(
     for track, target, (past_times, past) in zip(shown, canvas.targets, histories, strict=True):
         if not len(past):
             # Panels on one time dimension span the same times, whether or not they have a past.
-            past_times, past = longest[track.time_dim], np.full(len(longest[track.time_dim]), np.nan)
+            past_times = longest[track.time_dim]
+            past = np.full(len(longest[track.time_dim]), np.nan)
         times = past_times.append(track.times) if len(past) else track.times
         places = time_places(times)
         x, cells = places[len(past) :], track.cells
@@ -183,7 +184,8 @@ def _draw_outline(
     canvas: Canvas, target: Any, label: str, result: CertifiedRegion, track: Track, x: Array, i: int
 ) -> None:
     lower, upper = (end[track.cells] for end in result.region.pieces)
-    color, style = canvas.colors[(3 + i) % 6], canvas.backend.get_default_aes("linestyle", 4, {})[2 + i % 2]
+    color = canvas.colors[(3 + i) % 6]
+    style = canvas.backend.get_default_aes("linestyle", 4, {})[2 + i % 2]
     if track.n_states or (np.isfinite(lower).sum(axis=1) > 1).any():
         for ends in np.hstack([lower, upper]).T:
             canvas.draw("scatter", label, x, ends, target, color=color, size=12 if canvas.name == "matplotlib" else 4)
@@ -206,7 +208,8 @@ def _draw_region(
         return
     deltas, color = np.ravel(result.delta), canvas.colors[0]
     label = f"holds {percent(1 - deltas[0])} of whole paths" if not np.ptp(deltas) else "region"
-    low, high = np.where(np.isinf(lower), frame[0], lower), np.where(np.isinf(upper), frame[1], upper)
+    low = np.where(np.isinf(lower), frame[0], lower)
+    high = np.where(np.isinf(upper), frame[1], upper)
     if not track.n_states and len(x) > 1 and (np.isfinite(low).sum(axis=1) == 1).all():
         canvas.draw(
             "fill_between_y",

@@ -1,7 +1,6 @@
 """Tying the variables of a PyMC model to a trace, to observations and to new data, without changing the model."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,17 +12,18 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor
 
-from pymc_confreg.arrays import Array, as_floats
+from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.graph import Value, Varies, ancestors, apply, constant, substitute
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.operations import Shuffle
 from pymc_confreg.draws import SAMPLE_DIMS, flat_draws
-from pymc_confreg.errors import ConfregError, ModelError, listing
+from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.layout.labels import as_index, positions
 from pymc_confreg.simulators.compiled import Parameter
+from pymc_confreg.simulators.data import ModelData
 
 
-class BoundModel:
+class BoundModel(ModelData):
     """A model whose free variables read the trace. Deterministics are always recomputed.
 
     Parameters
@@ -39,15 +39,13 @@ class BoundModel:
     def __init__(
         self, model: pm.Model, posterior: xr.Dataset | None, redrawn: Collection[str], keep_observed: bool
     ) -> None:
-        self.model, self.posterior = model, xr.Dataset() if posterior is None else posterior
+        super().__init__(model)
+        self.posterior = xr.Dataset() if posterior is None else posterior
         self.redrawn, self.keep_observed = redrawn, keep_observed
-        self.labels = {dim: as_index(labels) for dim, labels in model.coords.items() if labels is not None}
         self.lower = Lowering(bind=self._bind)
         self.variables: dict[Value, Variable] = {}
         self.faults: dict[Value, ModelError] = {}
-        self.free, self.data = set(model.free_RVs), set(model.data_vars)
-        self.new_data: dict[str, Array] = {}
-        self.replaced: Collection[str] = ()
+        self.free = set(model.free_RVs)
         self.targets: Collection[str] = ()
         self.gappy = {
             variable: _without_gaps(variable, model[f"{variable.name}_observed"])
@@ -56,96 +54,17 @@ class BoundModel:
         }
         self.observed = {*model.observed_RVs, *self.gappy}
 
-    def dims(self, name: str) -> tuple[str, ...]:
-        """Return a variable's dimensions, "" for each that has no name."""
-        return tuple(dim or "" for dim in self.model.named_vars_to_dims.get(name) or [None] * self.model[name].ndim)
-
     def distribution(self, variable: Variable) -> Variable:
         """Return a random variable as it was written, before PyMC split it at its gaps."""
         return self.gappy.get(variable, variable)
 
-    def set_data(self, data: Mapping[str, Any], coords: Mapping[str, pd.Index]) -> None:
-        """Stand in for ``pm.set_data``."""
-        new_labels, self.replaced = dict(coords), data.keys()
-        for name, values in data.items():
-            own = {dim: index for dim, index in own_labels(values, self.dims(name)).items() if dim not in new_labels}
-            new_labels |= {dim: index for dim, index in own.items() if not self._is_permuted(dim, index)}
-        for name, values in data.items():
-            self.new_data[name] = self.read_data(name, values, self.labels | new_labels)
-            shapes = self.new_data[name].shape, self.model[name].get_value().shape
-            for dim, length, old in zip(self.dims(name), *shapes, strict=True):
-                if dim and dim not in new_labels and length != old:
-                    new_labels[dim] = pd.RangeIndex(length)
-        for variable in self.data:
-            if variable.name not in data and new_labels.keys() & set(self.dims(variable.name)):
-                self._carry_over(variable, new_labels)
-        self.labels |= new_labels
-        for dim, index in new_labels.items():
-            self.lower.known[self.model.dim_lengths[dim]] = constant(len(index))
-
-    def _is_permuted(self, dim: str, index: pd.Index) -> bool:
-        old = self.labels.get(dim)
-        return (
-            old is not None
-            and len(old) == len(index)
-            and index.is_unique
-            and bool((positions(old, index, dim) >= 0).all())
-        )
-
-    def _carry_over(self, variable: Variable, new_labels: Mapping[str, pd.Index]) -> None:
-        """Follow new labels with data that was not replaced, where it has them all."""
-        values = variable.get_value()
-        for axis, dim in enumerate(self.dims(variable.name)):
-            if dim in new_labels and dim in self.labels and self.labels[dim].is_unique:
-                found = positions(new_labels[dim], self.labels[dim], dim)
-                if isinstance(new_labels[dim], pd.RangeIndex) or (found < 0).any():
-                    stale = constant(
-                        np.resize(
-                            values,
-                            [
-                                len(new_labels[d]) if d in new_labels else n
-                                for d, n in zip(self.dims(variable.name), values.shape, strict=True)
-                            ],
-                        )
-                    )
-                    self.lower.known[variable] = stale
-                    self.faults[stale] = ModelError(
-                        f"{variable.name!r} has no values at the new labels of {dim!r}. "
-                        f"Pass data={{{variable.name!r}: ...}} too."
-                    )
-                    return
-                values = values.take(found, axis)
-        self.new_data[variable.name] = values
-
-    def read_data(self, name: str, values: Any, labels: Mapping[str, pd.Index]) -> Array:
-        """Read new values of a data variable, ordered by ``labels`` where they have labels of their own."""
-        dims, variable = self.dims(name), self.model[name]
-        if isinstance(values, xr.DataArray) and set(values.dims) == set(dims):
-            values = values.transpose(*dims)
-        elif isinstance(values, pd.DataFrame) and [axis.name for axis in values.axes] == list(dims[::-1]) != list(dims):
-            values = values.T
-        array = np.array(as_floats(values))
-        if array.ndim != variable.ndim:
-            raise ConfregError(f"data[{name!r}] needs {variable.ndim} axes; it has shape {array.shape}.")
-        for dim, own in own_labels(values, dims).items():
-            found = positions(labels[dim], own, dim) if dim in labels else np.arange(len(own))
-            if (found < 0).any():
-                raise ConfregError(
-                    f"data[{name!r}] lacks the labels {listing(labels[dim][found < 0])} of {dim!r}. "
-                    "Give it those, or pass plain arrays to match by position."
-                )
-            array = array.take(found, dims.index(dim))
-        if np.isnan(array).any():
-            raise ConfregError(f"data[{name!r}] has NaN. Fill its gaps.")
-        if variable.dtype.startswith("f"):
-            return array
-        if (array != np.round(array)).any():
-            raise ConfregError(f"{name!r} holds integers in the model, but data[{name!r}] does not. Make both floats.")
-        return array.astype(variable.dtype)
-
     def _bind(self, variable: Variable) -> Value | None:
+        if variable in self.new_lengths:
+            return constant(self.new_lengths[variable])
         if variable in self.data:
             value = constant(self.new_data.get(variable.name, variable.get_value()))
+            if variable.name in self.stale:
+                self.faults[value] = self.stale[variable.name]
         elif variable in self.free and variable.name in self.posterior and variable.name not in self.redrawn:
             value = self._from_trace(variable)
         elif variable in self.observed and self.keep_observed:
@@ -221,43 +140,10 @@ class BoundModel:
         }
         return substitute([value], gaps)[0].data.astype(float)
 
-    def changed_data(self, fitted: xr.Dataset | None) -> set[str]:
-        """Name the data that differs from the fit's, by ``data=`` or by an earlier ``pm.set_data``."""
-        changed = set()
-        for variable in self.data:
-            name, before = variable.name, variable.get_value()
-            if fitted is not None and name in fitted and not self._is_relabelled(fitted[name]):
-                before = fitted[name].transpose(*(d for d in self.dims(name) if d in fitted[name].dims), ...).values
-            now = self.new_data[name] if name in self.replaced else variable.get_value()
-            if now.size != before.size or not np.allclose(now.ravel(), before.ravel(), 1e-6, 0, equal_nan=True):
-                changed.add(name)
-        return changed
-
-    def _is_relabelled(self, fitted: xr.DataArray) -> bool:
-        """Tell whether the model has the fit's groups, but fewer or in another order."""
-        labels = {str(dim): as_index(index) for dim, index in fitted.indexes.items() if dim in self.labels}
-        moved = {dim: index for dim, index in labels.items() if not index.equals(self.labels[dim])}
-        return any(index.dtype.kind not in "iu" and self.labels[dim].isin(index).all() for dim, index in moved.items())
-
     def prior_parents(self, variable: Variable) -> set[str]:
         """Name the variables whose values, not just shapes, enter a variable's distribution."""
         sources = [self.lower(source) for source in variable.owner.inputs]
         return {self.variables[v].name for v in ancestors(sources, self.variables.__contains__) if v in self.variables}
-
-
-def own_labels(values: Any, dims: Sequence[str]) -> dict[str, pd.Index]:
-    """Return the labels that pandas or xarray data carries, by the model's dimension."""
-    if isinstance(values, xr.DataArray):
-        return {str(dim): as_index(index) for dim, index in values.indexes.items() if dim in dims}
-    if not isinstance(values, pd.Series | pd.DataFrame):
-        return {}
-    is_named = {axis.name for axis in values.axes} == set(dims)
-    pairs = zip([axis.name for axis in values.axes] if is_named else dims, values.axes, strict=False)
-    return {
-        str(dim): as_index(axis)
-        for dim, axis in pairs
-        if dim and (axis.name == dim or not isinstance(axis, pd.RangeIndex))
-    }
 
 
 def _alias(value: Value) -> Value:

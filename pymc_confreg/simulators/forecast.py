@@ -12,8 +12,9 @@ from pymc_confreg.compilation.graph import Value, Varies, ancestors, constant, s
 from pymc_confreg.compilation.noise import Draw
 from pymc_confreg.errors import ConfregError, ModelError, listing
 from pymc_confreg.layout.labels import continue_labels, guess_time_dim, is_time_like
-from pymc_confreg.simulators.binding import BoundModel, own_labels
+from pymc_confreg.simulators.binding import BoundModel
 from pymc_confreg.simulators.continuation import Continuation
+from pymc_confreg.simulators.data import own_labels
 from pymc_confreg.simulators.series import Series, continue_series, time_axis
 
 
@@ -28,7 +29,11 @@ class Forecast:
         coords: Mapping[str, pd.Index],
         time_dim: str | None,
     ) -> None:
-        self.bound, self.steps, self.data, self.coords, self.stated_dim = bound, steps, data, coords, time_dim
+        self.bound = bound
+        self.steps = steps
+        self.data = data
+        self.coords = coords
+        self.stated_dim = time_dim
         self.ahead = Continuation(steps, self._named_future)
         self.continued: list[str] = []
         self.covariates: set[str] = set()
@@ -146,7 +151,8 @@ class Forecast:
         labels, dim = dict(self.bound.labels), dims[axis]
         if dim in labels and dim in own_labels(given, dims):
             labels[dim] = self.labels(dim, past.shape[axis])
-        future, wanted = (constant(self.bound.read_data(name, given, labels)), self.ahead.resized(past.shape, axis))
+        future = constant(self.bound.read_data(name, given, labels))
+        wanted = self.ahead.resized(past.shape, axis)
         if future.shape[axis] == past.shape[axis] + self.steps:
             future = future.take(slice(past.shape[axis], None), axis)
         if future.shape != wanted:

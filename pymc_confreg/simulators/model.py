@@ -68,7 +68,9 @@ def from_pymc(
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not isinstance(model, pm.Model):
         raise ModelError(f"model must be a pm.Model, given or in context; got {type(model).__name__}.")
-    idata, data, sample_vars = open_trace(idata), {} if data is None else dict(data), as_names(sample_vars)
+    idata = open_trace(idata)
+    data = {} if data is None else dict(data)
+    sample_vars = as_names(sample_vars)
     labels = {dim: as_index(given) for dim, given in (coords or {}).items()}
     posterior = read_posterior(idata)
     for variable in model.basic_RVs:
@@ -112,10 +114,8 @@ def from_pymc(
             found = positions(chosen[dim], as_index(variable.get_index(dim)), dim)
             if (found < 0).any():
                 raise ConfregError(f"With steps=, coords[{dim!r}] must be the future labels; these are in the past.")
-            values[name], variables[name] = (
-                values[name].take(found, variable.dims.index(dim)),
-                variables[name].isel({dim: found}),
-            )
+            values[name] = values[name].take(found, variable.dims.index(dim))
+            variables[name] = variables[name].isel({dim: found})
     simulator = GraphSimulator(values, combine_outputs(variables), posterior)
     simulator.fresh = tuple(dict.fromkeys([v.name for v in bound.drawn(list(values.values()))] + continued))
     simulator.assumptions = trace_assumptions(idata)

@@ -142,6 +142,8 @@ def _stored_group(paths: Any, names: list[str]) -> tuple[str | None, xr.Dataset]
 def _labelled(name: str, values: Any) -> xr.DataArray:
     if isinstance(values, xr.DataArray):
         return values
+    if isinstance(values, pd.Series) and values.index.nlevels > 1 and all(values.index.names):
+        return values.to_xarray()
     if isinstance(values, pd.DataFrame):
         dims = [axis.name or default for axis, default in zip(values.axes, ("path", "step"), strict=True)]
         dims = ["time", "sample"] if isinstance(values.index, pd.DatetimeIndex | pd.PeriodIndex) else dims

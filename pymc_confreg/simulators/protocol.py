@@ -29,6 +29,8 @@ class Simulator(Protocol):
         The model's variables that are drawn anew for each trajectory.
     block_size : int
         The most trajectories to ask of ``sample`` at once.
+    cost : float
+        Roughly the multiplications that one trajectory takes. Where they are many, calls simulate fewer by default.
 
     Examples
     --------
@@ -47,6 +49,7 @@ class Simulator(Protocol):
     assumptions: tuple[str, ...] = ()
     fresh: tuple[str, ...] = ()
     block_size: int = 16384
+    cost: float = 0
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw number in ``index``, using no randomness but ``rng``.

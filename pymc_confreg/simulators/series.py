@@ -14,7 +14,7 @@ from pytensor.graph.basic import Variable
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Value, ancestors, apply, elementwise
 from pymc_confreg.compilation.lowering import Lowering
-from pymc_confreg.compilation.noise import Draw, normal
+from pymc_confreg.compilation.noise import Draw, normal, valid_scale
 from pymc_confreg.compilation.recurrence import Loop, recur
 from pymc_confreg.simulators.continuation import Continuation, resume
 
@@ -123,7 +123,7 @@ def _autoregression(op: AutoRegressiveRV, series: Series) -> Value:
     weights = [rho.take(i if rho.shape[-1] > 1 else 0) for i in range(op.constant_term + op.ar_order)]
 
     def step(lags: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
-        x = sigma * normal(lags[0].shape)
+        x = valid_scale(sigma) * normal(lags[0].shape)
         for weight, lag in zip(weights[op.constant_term :], lags, strict=True):
             x = x + weight * lag
         x = x + weights[0] if op.constant_term else x

@@ -1,0 +1,138 @@
+"""Rules for operations that compute: elementwise functions, reductions, products, branches and checks."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.ifelse import IfElse
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor import blockwise, elemwise, extra_ops
+from pytensor.tensor.math import Argmax, Dot
+from scipy import special
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.graph import Value, Varies, apply, check_size, elementwise, guard
+from pymc_confreg.compilation.rules.registry import NotFixedError, rule
+
+
+@rule(IfElse)
+def _branch(op: Any, node: Apply, condition: Value, *options: Value) -> list[Value]:
+    yes, no = options[: op.n_outs], options[op.n_outs :]
+    if condition.varies == Varies.NEVER:
+        return list(yes if condition.data else no)
+    if any(a.shape != b.shape for a, b in zip(yes, no, strict=True)):
+        raise NotFixedError
+    return [elementwise(np.where, condition, a, b) for a, b in zip(yes, no, strict=True)]
+
+
+@rule(CheckAndRaise)
+def _check(op: Any, node: Apply, x: Value, *conditions: Value) -> Value:
+    for condition in conditions:
+        # Not an error yet, even for a constant: PyMC's graphs have failing checks on values that nothing uses.
+        if condition.varies != Varies.NEVER or not condition.data.all():
+            x = guard(x, condition)
+    return x
+
+
+def as_float(x: Array) -> Array:
+    """Turn booleans and integers into floats."""
+    return x.astype(float, copy=False)
+
+
+def softplus(x: Array) -> Array:
+    """Compute log(1 + eˣ)."""
+    return np.logaddexp(0.0, x)
+
+
+def log1mexp(x: Array) -> Array:
+    """Compute log(1 − eˣ)."""
+    return np.where(x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+_LOGICAL = {"AND": np.logical_and, "OR": np.logical_or, "XOR": np.logical_xor, "Invert": np.logical_not}
+_OWN: dict[str, Any] = {"Softplus": softplus, "Log1mexp": log1mexp, "RoundHalfToEven": np.rint}
+
+
+def _ufunc(scalar_op: Any, is_boolean: bool) -> Any:
+    kind = type(scalar_op).__name__
+    if kind in _LOGICAL:
+        return _LOGICAL[kind] if is_boolean else None
+    if kind in _OWN or not getattr(scalar_op, "nfunc_spec", None):
+        return _OWN.get(kind)
+    module, _, name = scalar_op.nfunc_spec[0].rpartition(".")
+    return getattr(special if module == "scipy.special" else np, name, None)
+
+
+@rule(elemwise.Elemwise)
+def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
+    kind, result = type(op.scalar_op).__name__, np.dtype(node.outputs[0].dtype).kind
+    together = np.broadcast_shapes(*(value.shape for value in inputs))
+    check_size(together)
+    for value, source in zip(inputs, node.inputs, strict=True):
+        if any(a != b and not may for a, b, may in zip(value.shape, together, source.broadcastable, strict=True)):
+            raise ValueError(f"shapes {value.shape} and {together} differ")
+    if kind in ("Second", "Identity"):
+        return inputs[-1].broadcast(together)
+    if kind == "Clip":
+        return elementwise(np.maximum, elementwise(np.minimum, inputs[0], inputs[2]), inputs[1])
+    if kind == "Cast" and result == "b":
+        return elementwise(np.not_equal, inputs[0], 0)
+    if result != "b":
+        inputs = tuple(
+            elementwise(as_float, value)
+            if (source.dtype == "bool" or (result == "f" and value.probe.dtype.kind == "i"))
+            and (kind, i) != ("Switch", 0)
+            else value
+            for i, (value, source) in enumerate(zip(inputs, node.inputs, strict=True))
+        )
+    if kind == "Cast":
+        return elementwise(as_float if result == "f" else np.trunc, inputs[0])
+    function = _ufunc(op.scalar_op, result == "b")
+    if function is None:
+        return None
+    if kind == "Pow":
+        return _power(elementwise(as_float, inputs[0]), inputs[1])
+    if kind in ("Add", "Mul"):
+        return functools.reduce(functools.partial(elementwise, function), inputs)
+    return elementwise(function, *inputs)
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    # NumPy's pow is slow, for negative bases most of all.
+    if exponent.is_literal and exponent.data.item() in range(1, 9):
+        return functools.reduce(Value.__mul__, [base] * int(exponent.data.item()))
+    return elementwise(np.power, base, exponent)
+
+
+def _axes(op: Any, x: Value) -> tuple[int, ...]:
+    return tuple(range(len(x.shape))) if op.axis is None else tuple(int(a) % len(x.shape) for a in op.axis)
+
+
+@rule(elemwise.CAReduce)
+def _reduce(op: Any, node: Apply, x: Value) -> Value | None:
+    ufunc = _ufunc(op.scalar_op, is_boolean=True)
+    return ufunc and apply(ops.Reduce(ufunc, _axes(op, x)), x)
+
+
+@rule(Argmax)
+def _argmax(op: Any, node: Apply, x: Value) -> Value | None:
+    axes = _axes(op, x)
+    return apply(ops.Stacked(lambda stack: stack.argmax(axes[0] + 1)), x) if len(axes) == 1 else None
+
+
+@rule(extra_ops.CumOp)
+def _accumulate(op: Any, node: Apply, x: Value) -> Value:
+    return apply(ops.Accumulate(np.add if op.mode == "add" else np.multiply, op.axis % len(x.shape)), x)
+
+
+@rule(Dot, blockwise.Blockwise)
+def _product(op: Any, node: Apply, *inputs: Value) -> Value | None:
+    is_product = isinstance(getattr(op, "core_op", op), Dot)
+    return (
+        apply(ops.MatMul(), *(elementwise(as_float, v) if v.probe.dtype == bool else v for v in inputs))
+        if is_product
+        else None
+    )

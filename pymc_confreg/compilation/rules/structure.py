@@ -1,0 +1,107 @@
+"""Rules for operations that make arrays or move their entries."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pymc.data import MinibatchOp
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor import basic, elemwise, extra_ops, subtensor
+from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+
+from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.graph import Value, Varies, apply, check_size, constant, join
+from pymc_confreg.compilation.rules.registry import fixed, rule, whole
+
+
+@rule(ViewOp, basic.TensorFromScalar, basic.ScalarFromTensor, SpecifyShape, MinibatchRandomVariable)
+def _same(op: Any, node: Apply, x: Value, *_: Value) -> Value:
+    return x
+
+
+@rule(MinibatchOp)
+def _all_of_the_data(op: Any, node: Apply, *inputs: Value) -> Sequence[Value]:
+    return inputs[: len(node.outputs)]
+
+
+@rule(elemwise.DimShuffle)
+def _shuffle(op: Any, node: Apply, x: Value) -> Value:
+    return apply(ops.Shuffle(tuple(op.new_order)), x)
+
+
+@rule(Shape, Shape_i)
+def _shape(op: Any, node: Apply, x: Value) -> Value:
+    return constant(np.array(x.shape, dtype=int)[getattr(op, "i", ...)])
+
+
+@rule(Reshape)
+def _reshape(op: Any, node: Apply, x: Value, new: Value) -> Value:
+    return x.reshape(x.probe[..., 0].reshape(whole([new])).shape)
+
+
+@rule(extra_ops.Repeat, basic.ExtractDiag, basic.Split, JoinDims, SplitDims)
+def _rearrange(op: Any, node: Apply, x: Value, *settings: Value) -> list[Value]:
+    """Run an operation that only moves entries on their positions, then gather."""
+    moved: list[list[Any]] = [[None] for _ in node.outputs]
+    op.perform(node, [np.arange(x.size).reshape(x.shape), *(fixed(s).astype(int) for s in settings)], moved)
+    return [x.reshape([x.size]).take(cell[0]) for cell in moved]
+
+
+@rule(basic.Alloc)
+def _alloc(op: Any, node: Apply, x: Value, *sizes: Value) -> Value:
+    check_size(whole(sizes))
+    return x.broadcast(whole(sizes))
+
+
+@rule(basic.AllocEmpty)
+def _empty(op: Any, node: Apply, *sizes: Value) -> Value:
+    return constant(np.nan).broadcast(whole(sizes))
+
+
+@rule(basic.ARange)
+def _range(op: Any, node: Apply, *limits: Value) -> Value:
+    start, stop, step = (fixed(limit).item() for limit in limits)
+    return apply(ops.Range(start, step, max(0, math.ceil((stop - start) / step))))
+
+
+@rule(basic.MakeVector)
+def _vector(op: Any, node: Apply, *items: Value) -> Value:
+    return join([item.expand(0) for item in items], 0) if items else constant(np.zeros(0, dtype=int))
+
+
+@rule(basic.Join)
+def _join(op: Any, node: Apply, *parts: Value) -> Value:
+    return join(parts, op.axis)
+
+
+def _index_parts(op: Any, variables: Sequence[Variable], values: Sequence[Value]) -> tuple[ops.Index, list[Value]]:
+    pattern: list[slice | None] = []
+    indices = []
+    for entry in op.idx_list:
+        if isinstance(entry, slice):
+            ends = (entry.start, entry.stop, entry.step)
+            pattern.append(slice(*(None if end is None else whole([values[end]])[0] for end in ends)))
+            continue
+        is_mask = variables[entry].dtype == "bool"
+        found = [constant(axis) for axis in fixed(values[entry]).nonzero()] if is_mask else [values[entry]]
+        pattern += [None] * len(found)
+        indices += found
+    return ops.Index(tuple(pattern)), indices
+
+
+@rule(subtensor.Subtensor, subtensor.AdvancedSubtensor)
+def _index(op: Any, node: Apply, x: Value, *indices: Value) -> Value:
+    index, used = _index_parts(op, node.inputs[1:], indices)
+    return apply(index, x, *used)
+
+
+@rule(subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
+def _update(op: Any, node: Apply, x: Value, new: Value, *indices: Value) -> Value | None:
+    if any(index.varies != Varies.NEVER for index in indices) or getattr(op, "ignore_duplicates", False):
+        return None
+    index, used = _index_parts(op, node.inputs[2:], indices)
+    return apply(ops.Update(index.key([v.data.astype(int)[()] for v in used]), not op.set_instead_of_inc), x, new)
