@@ -1,5 +1,6 @@
 """Any other PyTensor operation, run by PyTensor itself, one lane at a time."""
 
+import importlib
 import threading
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 import pytensor
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import HasInnerGraph
-from pytensor.ifelse import IfElse
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.type import RandomType
 
@@ -16,6 +16,8 @@ from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import widen
 from pymc_confreg.errors import ModelError
 
+# PyTensor 3.3 and 3.4 keep this class in different modules, each time beside the function.
+IfElse = importlib.import_module(pytensor.ifelse.__module__).IfElse
 # Neither PyTensor's compiled functions nor users' operations are safe to share between threads.
 _LOCK = threading.RLock()
 

@@ -24,6 +24,16 @@ def call_step(_: Any, address: Any, work: Any) -> Any:
 
 
 @intrinsic
+def float_from_bits(_: Any, bits: Any) -> Any:
+    """Read 64 bits as a float."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.DoubleType())
+
+    return types.float64(types.uint64), generate
+
+
+@intrinsic
 def _power_of_two(_: Any, shifted: Any) -> Any:
     """Move the low bits of a float, which hold a biased exponent, into the exponent's place."""
 

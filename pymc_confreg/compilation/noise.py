@@ -91,7 +91,7 @@ def normal(size: Sequence[int]) -> Value:
 
 def uniform(size: Sequence[int]) -> Value:
     """Add noise uniform on [0, 1) to the graph."""
-    return _standard(np.random.Generator.random, size)
+    return apply(Draw(tuple(size), variates.uniform, own=True))
 
 
 def _standard(method: Callable[..., Array], size: Sequence[int]) -> Value:

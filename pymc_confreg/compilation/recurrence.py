@@ -82,7 +82,8 @@ class Loop(ops.Operation):
         self.series = shapes.pop() if len(shapes) == 1 else None
         self.source = None
         with contextlib.suppress(NotUnrollableError):
-            self.source = unroll(self.program, [v.shape if self.series is None else () for v in flat], _WIDTH)
+            own = [value.shape if self.series is None else () for value in flat]
+            self.source = unroll(self.program, own, _WIDTH, series=math.prod(self.series or ()))
 
     def __call__(self, *inputs: Array) -> tuple[Array, ...]:
         """Run all steps."""

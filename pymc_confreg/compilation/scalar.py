@@ -135,10 +135,18 @@ def _text(item: Any) -> str:
 
 
 def unroll(
-    program: Program, shapes: Sequence[Sequence[int]], width: int, most: int = MAX_STATEMENTS, sparse: bool = False
+    program: Program,
+    shapes: Sequence[Sequence[int]],
+    width: int,
+    most: int = MAX_STATEMENTS,
+    sparse: bool = False,
+    series: int = 1,
 ) -> str:
-    """Write the source of a program whose inputs have ``shapes``. If ``sparse``, 0 times anything is 0."""
-    if program.largest > most:
+    """Write the source of a program whose inputs have ``shapes``.
+
+    If ``sparse``, 0 times anything is 0. ``series`` is how many separate ones the program was traced on.
+    """
+    if program.largest > most * series:
         raise NotUnrollableError
     tape, inputs, row = Tape(most, sparse), [], 0
     for shape in shapes:

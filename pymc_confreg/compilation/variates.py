@@ -1,7 +1,7 @@
 """The commonest variates, which are the limit on a rollout's speed. Invalid parameters give NaN.
 
-The normal is the ziggurat of Marsaglia and Tsang (2000) on an SFC64 stream seeded by the generator. It beats
-NumPy's by making the bits inline, by taking the sign without a branch, and by having more layers.
+Bits come from SFC64 streams that the generator seeds. They advance together, which vectorises. The normal is the
+ziggurat of Marsaglia and Tsang (2000), with more layers than NumPy's and no branch for the sign.
 """
 
 import math
@@ -9,9 +9,12 @@ import math
 import numpy as np
 from scipy import special
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.compilation import machine
 
+_STREAMS = 64
+# Below this many values, seeding the streams costs more than they save.
+_FEWEST = 4096
 _LAYERS = 1024
 # Where the tail starts: the value at which the layers, of equal area, close exactly at the mode.
 _TAIL = 4.038849846109505
@@ -30,13 +33,49 @@ def _layer_edges() -> Array:
 _EDGES = _layer_edges()
 
 
+def _streams(rng: np.random.Generator, size: int) -> tuple[Array, Array]:
+    """Seed the streams, and make room for at least ``size`` values, a column for each stream."""
+    return rng.integers(0, 1 << 64, 4 * _STREAMS, dtype=np.uint64), np.empty((math.ceil(size / _STREAMS), _STREAMS))
+
+
+@kernel(inline="always")
+def _advance(state: Array, bits: Array, uniforms: Array) -> None:
+    """Take one step of every stream. The uniforms use the top 52 bits."""
+    for j in range(_STREAMS):
+        a, b, c, counter = state[j], state[_STREAMS + j], state[2 * _STREAMS + j], state[3 * _STREAMS + j]
+        bits[j] = word = a + b + counter
+        state[j] = b ^ (b >> 11)
+        state[_STREAMS + j] = c + (c << 3)
+        state[2 * _STREAMS + j] = ((c << 24) | (c >> 40)) + word
+        state[3 * _STREAMS + j] = counter + np.uint64(1)
+        uniforms[j] = machine.float_from_bits((word >> 12) | np.uint64(0x3FF << 52)) - 1
+
+
+@kernel
+def _fill_uniform(state: Array, values: Array) -> None:
+    bits = np.empty(_STREAMS, np.uint64)
+    for i in range(len(values)):
+        _advance(state, bits, values[i])
+
+
+def uniform(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Draw an array of uniforms on [0, 1)."""
+    size = math.prod(shape)
+    if size < _FEWEST:
+        return rng.random(shape)
+    state, values = _streams(rng, size)
+    _fill_uniform(state, values)
+    return values.reshape(-1)[:size].reshape(shape)
+
+
 def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Draw an array of standard normals."""
     size = math.prod(shape)
-    if size < 4096:
+    if size < _FEWEST:
         return rng.standard_normal(shape)
-    values = np.empty(size)
-    doubtful, layers = _place_in_layers(rng.integers(0, 1 << 64, 4, dtype=np.uint64), values, _EDGES)
+    state, values = _streams(rng, size)
+    doubtful, layers = _place_in_layers(state, values, _EDGES)
+    values = values.reshape(-1)
     x = values[doubtful]
     top, bottom = np.exp(-(_EDGES[layers + 1] ** 2) / 2), np.exp(-(_EDGES[layers] ** 2) / 2)
     under_curve = bottom + rng.random(len(x)) * (top - bottom) < np.exp(-(x**2) / 2)
@@ -46,37 +85,36 @@ def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     tail_mass = special.ndtr(-_TAIL) * (1 - rng.random(in_tail.sum()))
     redrawn[in_tail] = np.copysign(special.ndtri(tail_mass), x[in_tail])
     values[doubtful] = redrawn
-    return values.reshape(shape)
+    return values[:size].reshape(shape)
 
 
 @kernel
-def _place_in_layers(seed: Array, values: Array, edges: Array) -> tuple[Array, Array]:
+def _place_in_layers(state: Array, values: Array, edges: Array) -> tuple[Array, Array]:
     """Fill ``values`` with uniform points of the layers. Return those not surely under the curve."""
-    a, b, c, counter = seed[0], seed[1], seed[2], seed[3]
-    doubtful = np.empty(len(values), np.int64)
-    count = 0
+    # Arrays made here are known not to overlap, which the compiler needs to see.
+    state, bits, uniforms = state.copy(), np.empty(_STREAMS, np.uint64), np.empty(_STREAMS)
+    doubtful, count = np.empty(values.size, np.int64), 0
     for i in range(len(values)):
-        bits = a + b + counter
-        counter += np.uint64(1)
-        a, b, c = b ^ (b >> 11), c + (c << 3), ((c << 24) | (c >> 40)) + bits
-        layer = bits & np.uint64(_LAYERS - 1)
-        x = ((np.int64(bits) >> 11) + 0.5) * 2.0**-52 * edges[layer]
-        values[i] = x
-        if abs(x) >= edges[layer + np.uint64(1)]:
-            doubtful[count] = i * _LAYERS + np.int64(layer)
-            count += 1
+        row = values[i]
+        _advance(state, bits, uniforms)
+        for j in range(_STREAMS):
+            layer = bits[j] & np.uint64(_LAYERS - 1)
+            row[j] = x = (2 * uniforms[j] - (1 - 2.0**-52)) * edges[layer]
+            if abs(x) >= edges[layer + np.uint64(1)]:
+                doubtful[count] = (i * _STREAMS + j) * _LAYERS + np.int64(layer)
+                count += 1
     return doubtful[:count] // _LAYERS, doubtful[:count] % _LAYERS
 
 
 def _flat(parameter: Array, shape: tuple[int, ...]) -> Array:
-    return np.array(np.broadcast_to(parameter, shape), dtype=float, order="C").reshape(-1)
+    return read_only(parameter if np.shape(parameter) == shape else np.broadcast_to(parameter, shape)).reshape(-1)
 
 
 def standard_gamma(rng: np.random.Generator, shape: tuple[int, ...], alpha: Array) -> Array:
     """Draw gamma variates of scale 1: one try of Marsaglia and Tsang's method, and NumPy for the rest."""
     alpha = _flat(alpha, shape)
     values = standard_normal(rng, alpha.shape)
-    _try_gamma(alpha, values, rng.random(len(alpha)))
+    _try_gamma(alpha, values, uniform(rng, alpha.shape))
     left = np.flatnonzero(values < 0)
     values[left] = rng.standard_gamma(np.where(alpha[left] > 0, alpha[left], np.nan))
     return values.reshape(shape)
@@ -96,11 +134,11 @@ def _try_gamma(alpha: Array, values: Array, uniforms: Array) -> None:
 def poisson(rng: np.random.Generator, shape: tuple[int, ...], mean: Array) -> Array:
     """Draw Poisson variates: by inversion for small means, and by NumPy for the rest."""
     mean = _flat(mean, shape)
-    values = rng.random(len(mean))
+    values = uniform(rng, mean.shape)
     _invert_poisson(mean, values)
-    left = np.flatnonzero(values < 0)
-    valid = (mean[left] >= 0) & (mean[left] < 1e18)
-    values[left] = np.where(valid, rng.poisson(np.where(valid, mean[left], 0)), np.nan)
+    if len(left := np.flatnonzero(values < 0)):
+        valid = (mean[left] >= 0) & (mean[left] < 1e18)
+        values[left] = np.where(valid, rng.poisson(np.where(valid, mean[left], 0)), np.nan)
     return values.reshape(shape)
 
 
@@ -114,12 +152,15 @@ def _invert_poisson(mean: Array, values: Array) -> None:
             small = (rate[i] >= 0) & (rate[i] < 30)
             mass[i] = machine.exp(-rate[i]) if small else 0.0
             rest[i], count[i] = count[i] - mass[i] if small else -1.0, 0.0 if small else -1.0
-        for k in range(1, 110):
-            going, inverse = 0, 1 / k
+        for k in range(1, 110, 4):
+            going, inverses = 0, (1 / k, 1 / (k + 1), 1 / (k + 2), 1 / (k + 3))
             for i in range(len(count)):
-                going += rest[i] > 0
-                count[i] += 1.0 if rest[i] > 0 else 0.0
-                mass[i] *= rate[i] * inverse
-                rest[i] -= mass[i]
+                term, left, passed = mass[i], rest[i], count[i]
+                for inverse in inverses:
+                    passed += 1.0 if left > 0 else 0.0
+                    term *= rate[i] * inverse
+                    left -= term
+                mass[i], rest[i], count[i] = term, left, passed
+                going += left > 0
             if not going:
                 break

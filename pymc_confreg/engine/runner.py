@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, one_blas_thread
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.workers import Job, Remote, Task, run_blocks
 from pymc_confreg.errors import check_count
@@ -42,8 +41,7 @@ class Runner:
         """Give ``reduce(values, numbers)`` of each block in turn. Leaving the context cancels what is left."""
         job = Job(batch, reduce)
         with contextlib.ExitStack() as stack:
-            # One BLAS thread: our own threads fill the cores, and sums then do not depend on their number.
-            stack.enter_context(threadpoolctl.threadpool_limits(1))
+            stack.enter_context(one_blas_thread())
             width = int(self.cores or available_cores())
             if self.executor is not None:
                 remote = Remote(self.executor, job)

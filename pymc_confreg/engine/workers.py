@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import cloudpickle
-import threadpoolctl
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, one_blas_thread
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.errors import ConfregError
 
@@ -74,7 +73,7 @@ def _run_in_worker(key: str, blocks: range, payload: bytes | None) -> Timed | No
         job = _JOBS[key] = cloudpickle.loads(payload)
         for old in list(_JOBS)[:-2]:
             _JOBS.pop(old, None)
-    with threadpoolctl.threadpool_limits(1):
+    with one_blas_thread():
         return run_blocks(job, blocks)
 
 

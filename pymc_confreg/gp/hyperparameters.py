@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import threadpoolctl
 from scipy import optimize, special
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, one_blas_thread
 from pymc_confreg.gp import likelihood
 
 _SEARCH_POINTS = 250
@@ -51,7 +50,7 @@ def maximise(data: Data, restarts: int, rng: np.random.Generator) -> Array:
 
     first = data.prior()[0] - np.log([2] * d + [1, 1])
     starts = [first, *(first + rng.normal(0, 1.2, (restarts - 1, d + 2)))]
-    with threadpoolctl.threadpool_limits(1):
+    with one_blas_thread():
         best = min((climb(start, _SEARCH_POINTS) for start in starts), key=lambda found: found.fun)
     return best.x if len(data.y) <= _SEARCH_POINTS else climb(best.x, None).x
 

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-import threadpoolctl
 import xarray as xr
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, one_blas_thread
 from pymc_confreg.compilation.scalar import source_version
 from pymc_confreg.gp import kernels, likelihood, triangular
 from pymc_confreg.gp.hyperparameters import Data
@@ -53,7 +52,7 @@ def sample(outputs: list[Data], best: Array, options: dict[str, Any]) -> xr.Data
         terms = [_LogMarginal()(theta[i], np.int64(kind), data[0], data[1][i], data[2])[0] for i in range(len(y))]
         pm.Potential("likelihood", sum(terms))
     defaults = {"chains": 4, "draws": 500, "tune": 300, "nuts_sampler": "nutpie", "progressbar": False}
-    with threadpoolctl.threadpool_limits(1):
+    with one_blas_thread():
         return pm.sample(
             model=model, initvals={"theta": best.clip(center - 2 * spread, center + 2 * spread)}, **defaults | options
         )

@@ -144,9 +144,11 @@ class HiddenMarkov(Distribution):
                 raise ConfregError("The emission is discrete, but some observations are not whole numbers.")
             # As a tensor, gaps are left to us; as an array, PyMC would make a parameter of each.
             observed = pt.constant(values) if gaps.any() else values
-            kwargs |= {"dtype": "float64"} if gaps.any() else {}
             if not (dims or "shape" in kwargs):
                 kwargs["shape"] = values.shape
+        if isinstance(observed, Variable) and observed.dtype == "float64":
+            # Counts too are held as floats then, since they may have gaps.
+            kwargs["dtype"] = "float64"
         return super().__new__(cls, name, P, emission, init_probs, observed=observed, **kwargs)
 
     @classmethod

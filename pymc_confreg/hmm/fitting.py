@@ -1,10 +1,12 @@
 """Ready-made hidden Markov models, started at their main mode."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import xarray as xr
 from scipy import special
 
@@ -69,7 +71,9 @@ def fit(
         )
     start = _best_start(np.atleast_2d(values), n_states, emission, np.random.default_rng(seed))
     # nutpie cannot carry every kind of label, and the draws have no time dimension anyway.
-    plain = _build(values, {dim: range(len(index)) for dim, index in labels.items()}, n_states, emission)
+    numbered = {dim: range(len(index)) for dim, index in labels.items()}
+    # With the data in shared variables, the compiled code is cached for all other data too.
+    plain = _build(values, numbered, n_states, emission, hold=pytensor.shared)
     options = {"chains": 4, "nuts_sampler": "nutpie", "compile_kwargs": {"jitter_rvs": set()}} | sample_kwargs
     idata = pm.sample(model=plain, initvals=start, random_seed=seed, **options)
     stamps = {
@@ -96,8 +100,10 @@ def _read(y: Any) -> tuple[Array, dict[str, pd.Index]]:
     return values, dict(zip(["sequence", "time"][-values.ndim :], map(pd.RangeIndex, values.shape), strict=True))
 
 
-def _build(values: Array, labels: dict[str, Any], n_states: int, emission: str) -> pm.Model:
-    low, high = np.nanmin(values), np.nanmax(values)
+def _build(
+    values: Array, labels: dict[str, Any], n_states: int, emission: str, hold: Callable[[Any], Any] = np.asarray
+) -> pm.Model:
+    low, high = hold(np.nanmin(values)), hold(np.nanmax(values))
     rising = pm.distributions.transforms.ordered
     with pm.Model(coords={"state": range(n_states), "next_state": range(n_states), **labels}, model=None) as model:
         P = pm.Dirichlet("P", np.ones((n_states, n_states)), dims=("state", "next_state"))
@@ -107,7 +113,7 @@ def _build(values: Array, labels: dict[str, Any], n_states: int, emission: str) 
             law = pm.Normal.dist(mu, pm.Deterministic("sigma", precision**-0.5))
         else:
             law = pm.Poisson.dist(pm.Exponential("rate", 1 / high, dims="state", transform=rising))
-        HiddenMarkov("y", P, law, observed=values, dims=tuple(labels))
+        HiddenMarkov("y", P, law, observed=hold(values), dims=tuple(labels))
     return model
 
 

@@ -27,6 +27,8 @@ from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
 from pymc_confreg.simulators.series import Series, aligned_draws, continue_series, time_axis
 
+_TILE = 64
+
 time_axis.register(HiddenMarkovRV, lambda op, variable: variable.ndim - op.ndim_supp)
 
 
@@ -56,26 +58,35 @@ class _Walk(ops.Operation):
 def _walk(start: Array, running: Array, uniforms: Array, states: Array) -> None:
     """Go a tile of lanes at a time, so that their matrices stay in the cache."""
     k, lanes = running.shape[2], start.shape[1]
-    tile, rows = np.empty((k, 64 * k)), np.zeros(64, np.uint64)
+    # Rows are padded to fours, so that comparisons go four at a time with no loop for up to five states.
+    width = 4 * ((k + 2) // 4)
+    tile, now = np.full(_TILE * k * width + 4, np.inf), np.zeros(_TILE, np.int64)
     for sequence in range(len(start)):
-        for first in range(0, lanes, 64):
-            count, origin = min(64, lanes - first), start[sequence, first:]
+        for first in range(0, lanes, _TILE):
+            count, origin = min(_TILE, lanes - first), start[sequence, first:]
             for lane in range(count):
-                rows[lane] = lane * k + (int(origin[lane]) if origin[lane] >= 0 else 0)
+                now[lane] = int(origin[lane]) if origin[lane] >= 0 else 0
             for t in range(uniforms.shape[1]):
                 for i in range(k if t < running.shape[1] else 0):
-                    for j in range(k):
+                    for j in range(k - 1):
                         for lane in range(count):
-                            tile[j, lane * k + i] = running[sequence, t, i, j, first + lane]
+                            tile[(lane * k + i) * width + j] = running[sequence, t, i, j, first + lane]
                 u, after = uniforms[sequence, t, first:], states[sequence, t, first:]
                 for lane in range(count):
-                    after[lane] = 0.0 * origin[lane]
-                for j in range(k - 1):
-                    column = tile[j]
-                    for lane in range(count):
-                        after[lane] += np.float64(column[rows[lane]] <= u[lane])
-                for lane in range(count):
-                    rows[lane] = lane * k + (int(after[lane]) if after[lane] >= 0 else 0)
+                    row = (lane * k + now[lane]) * width
+                    state = _passed(tile, row, u[lane])
+                    for more in range(4, width, 4):
+                        state += _passed(tile, row + more, u[lane])
+                    now[lane], after[lane] = state, state + 0.0 * origin[lane]
+
+
+@kernel(inline="always")
+def _passed(sums: Array, at: int, u: float) -> int:
+    """Count which of four running sums are at most ``u``."""
+    total = 0
+    for j in range(4):
+        total += sums[np.uint64(at + j)] <= u
+    return total
 
 
 class _ByState(ops.Operation):

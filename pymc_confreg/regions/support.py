@@ -43,7 +43,7 @@ class Support:
         """Turn infinities into NaN, then clip. Also count the trajectories that were not finite, and clipped."""
         broken = clipped = 0
         with np.errstate(all="ignore"):
-            if not np.isfinite(values.sum(axis=0)).all():
+            if not np.isfinite(np.vdot(flat := values.ravel("K"), flat)):
                 finite = np.isfinite(values)
                 values, broken = np.where(finite, values, np.nan), int((~finite.all(axis=0)).sum())
         if self.is_limited:

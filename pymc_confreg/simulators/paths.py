@@ -127,6 +127,8 @@ def _stored_group(paths: Any, names: list[str]) -> tuple[str | None, xr.Dataset]
         for source, stored in groups.items():
             if all(name in stored for name in names) and (names or source != "posterior"):
                 return source, stored
+        if not groups:
+            raise ModelError(f"This is no trace: its groups are {listing(paths.children)}. Pass what pm.sample made.")
         held = "; ".join(f"{source} has {listing(stored.data_vars)}" for source, stored in groups.items())
         raise ModelError(
             f"The trace stores no predictions{' of ' + listing(names) if names else ''} ({held}). "

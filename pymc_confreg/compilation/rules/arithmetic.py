@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply
-from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import blockwise, elemwise, extra_ops
 from pytensor.tensor.math import Argmax, Dot
@@ -14,6 +13,7 @@ from scipy import special
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.fallback import IfElse
 from pymc_confreg.compilation.graph import Value, Varies, apply, check_size, elementwise, guard
 from pymc_confreg.compilation.rules.registry import NotFixedError, rule
 
