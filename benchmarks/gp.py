@@ -89,21 +89,24 @@ def pendulum_rollouts(pairs, steps, n, method="ml"):
     return beside_peers(cr.gp.fit(x[chosen], y[chosen], method=method), np.zeros(2), steps, n, 256)
 
 
-@case("from_gp: Matérn, 8 states, 2,000 pairs, 50 steps")
-def full_rank():
+@case("from_gp: Matérn, 8 states, 2,000 pairs, 50 steps", steps=50, n=256, few=128)
+@case("from_gp: Matérn, 8 states, 2,000 pairs, 1,000 steps", steps=1000, n=8, few=8)
+def full_rank(steps, n, few):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 8))
     y = np.sin(x @ rng.normal(0, 0.5, (8, 8))) + 0.05 * rng.normal(size=x.shape)
     gp = cr.gp.GaussianProcess(x, y, lengthscale=3, amplitude=1, noise_sd=0.05, kernel="matern52")
-    return beside_peers(gp, np.full(8, 0.5), 50, 256, 128)
+    return beside_peers(gp, np.full(8, 0.5), steps, n, few)
 
 
-@case("gp.fit: pendulum, 500 pairs, maximum likelihood")
-def fit():
+@case("gp.fit: pendulum, 500 pairs, maximum likelihood", pairs=500, method="ml")
+@case("gp.fit: pendulum, 500 pairs, default mixture", pairs=500, method="mixture")
+@case("gp.fit: pendulum, 50 pairs, default mixture", pairs=50, method="mixture")
+def fit(pairs, method):
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
-    x, y = pendulum.training_pairs(1)
+    x, y = (table[:: 500 // pairs] for table in pendulum.training_pairs(1))
     peer = GaussianProcessRegressor(
         kernels.ConstantKernel() * kernels.RBF([1, 1]) + kernels.WhiteKernel(), n_restarts_optimizer=5, random_state=0
     )
-    return {"ours": lambda: cr.gp.fit(x, y, method="ml"), "scikit-learn": lambda: [peer.fit(x, one) for one in y.T]}
+    return {"ours": lambda: cr.gp.fit(x, y, method=method), "scikit-learn": lambda: [peer.fit(x, one) for one in y.T]}

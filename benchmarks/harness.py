@@ -82,8 +82,9 @@ def measure(name, first_only):
     row |= {"warm": best(ours), "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, "peers": {}}
     for peer, entry in calls.items():
         call, factor = entry if isinstance(entry, tuple) else (entry, 1)
-        call()  # A peer's imports and compiling are not counted.
-        row["peers"][peer] = factor * best(call)
+        first, warm = seconds(call), best(call)
+        row["peers"][peer] = factor * warm
+        row["peer's first"] = min(row.get("peer's first", np.inf), first + (factor - 1) * warm)
     return row | {"notes": "; ".join(NOTES)}
 
 

@@ -84,7 +84,34 @@ def effective_draws():
 
 @case("hmm.fit: the paper's data")
 def fit():
-    return {"ours": lambda: cr.hmm.fit(paper_hmm.training_data(0), 5, **QUIET)}
+    y = paper_hmm.training_data(0)
+    by_scan = lambda: pm.sample(
+        model=normal_model(y, 5, True), chains=4, nuts_sampler="nutpie", compile_kwargs={"jitter_rvs": set()}, **QUIET
+    )
+    return {"ours": lambda: cr.hmm.fit(y, 5, **QUIET), "scan": by_scan}
+
+
+@case("hmm.state_probabilities: 4,000 draws, 100 values", n=100)
+@case("hmm.state_probabilities: 4,000 draws, 3,000 values", n=3000)
+def decoding(n):
+    posterior = draws(mu=(paper_hmm.MEANS, 0.02), sigma=(0.5, 0.01), P=(paper_hmm.P, 0))
+    y = paper_hmm.training_data(0, n)
+    model = normal_model(y, 5, False)
+
+    @functools.cache
+    def dynamax():
+        jax = jax64()
+        from dynamax.hidden_markov_model.inference import hmm_smoother
+
+        def laws(mu, sigma, P):
+            out = hmm_smoother(jax.numpy.ones(5) / 5, P, jax.scipy.stats.norm.logpdf(y[:, None], mu, sigma))
+            return out.filtered_probs, out.smoothed_probs
+
+        total = jax.jit(lambda *block: [law.sum(0) for law in jax.vmap(laws)(*block)])
+        tables = [posterior[name].values.reshape(40, 100, *posterior[name].shape[2:]) for name in ("mu", "sigma", "P")]
+        return lambda: jax.block_until_ready([total(*block) for block in zip(*tables, strict=True)])
+
+    return {"ours": lambda: cr.hmm.state_probabilities(posterior, model), "dynamax": lambda: dynamax()()}
 
 
 @case("certify: HMM rollouts, 100 steps, 300,000 paths")

@@ -53,7 +53,7 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
 @case("from_ode: EK1 samples, d = 8, 200 steps, one core", d=8, sampled=True)
 def fixed_grid(d, sampled):
     one_core()
-    (f, y0) = PROBLEMS[d]
+    f, y0 = PROBLEMS[d]
     times = np.linspace(0, 2, 201)
     n = {2: 20_000, 8: 800}[d]
     few = {2: 256, 8: 32}[d]
@@ -88,9 +88,7 @@ def filter_alone(d):
 
     one_core()
     (f, y0), times, few = PROBLEMS[d], np.linspace(0, 2, 201), {2: 256, 8: 32}[d]
-    own = problem.Problem(
-        UserCode(None), f, y0, times, 0, {}, order=3, dt=0.01, rtol=1, atol=1, method="ek1", diffusion=None
-    )
+    own = problem.Problem(UserCode(None), f, y0, times, 0, {}, problem.Solver(3, 0.01, None, 1, 1, "ek1", None))
     taylor, parameters = (np.repeat(value.probe.reshape(-1, 1), lanes.WIDTH, axis=1) for value in own.inputs)
     record = forward.new_record(201, 3, d)
     peer = functools.cache(lambda: probdiffeq_solver(f, times, "filter"))

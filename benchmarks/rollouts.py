@@ -202,4 +202,16 @@ def panel(by):
             observed=np.tile(PAST, (1000, 1)),
             dims=("firm", "time"),
         )
-    return {"ours": lambda: cr.posterior_to_confidence(posterior, model, steps=100, by=by, **QUIET)}
+    rho = posterior["rho"].values.reshape(4000, 1000)
+    sd = np.sqrt(np.cumsum(0.25 ** np.arange(100)))
+
+    def block(rng, size):
+        """Only the sup-t scores, about a mean and sd that are taken as known."""
+        a, x, worst = rho[rng.integers(4000, size=size)], PAST[-1], 0
+        for k in range(100):
+            x = a * x + rng.standard_normal(a.shape)
+            worst = np.maximum(worst, np.abs(x) / sd[k])
+        return worst.max(axis=1).sum()
+
+    ours = lambda: cr.posterior_to_confidence(posterior, model, steps=100, by=by, **QUIET)
+    return {"ours": ours, **{name: (call, 10) for name, call in numpy_peers(block, 2000, 50).items()}}

@@ -1,6 +1,9 @@
 """The other entry points, beside what a user would write by hand."""
 
+import tempfile
+
 import numpy as np
+import xarray as xr
 
 import pymc_confreg as cr
 from benchmarks.harness import QUIET, case, numpy_peers
@@ -44,21 +47,44 @@ def simulate(n=200_000):
     return {"ours": ours, "NumPy": lambda: walks(np.random.default_rng(0), n)}
 
 
-@case("contains, first_exit, recalibrate, exit_times, save, load and plot")
-def queries():
-    import tempfile
-
+def walk_and_band():
     simulator = cr.from_function(None, lambda p, rng, size: walks(rng, size))
-    paths = walks(np.random.default_rng(0), 50_000)
-    result = cr.confidence_region(simulator, **QUIET)
+    return simulator, cr.confidence_region(simulator, **QUIET)
+
+
+@case("contains: 50,000 paths", n=50_000)
+@case("contains: 100 paths", n=100)
+def contains(n):
+    (_, result), paths = walk_and_band(), walks(np.random.default_rng(0), n)
+    labelled, lower, upper = xr.DataArray(paths, dims=("sample", "time")), result.lower["y"], result.upper["y"]
+    return {
+        "ours": lambda: result.contains(labelled),
+        "xarray": lambda: ((labelled >= lower) & (labelled <= upper)).all("time"),
+    }
+
+
+@case("exit_times: from_dynamics, 100 steps, 500,000 paths")
+def exits(n=500_000):
+    import pymc as pm
+
+    def block(rng, size):
+        outside = abs(walks(rng, size)) > 15
+        return np.bincount(np.where(outside.any(axis=1), outside.argmax(axis=1), 100), minlength=101)
+
+    walk = lambda: cr.from_dynamics(None, lambda x, p: pm.Normal.dist(x, 1), x0=0.0, steps=100)
+    return {
+        "ours": lambda: cr.exit_times(walk(), cr.Band(-15, 15), n_samples=n, **QUIET),
+        **numpy_peers(block, n, 2000),
+    }
+
+
+@case("recalibrate, check, summary, save, load and plot")
+def reports():
+    (_, result), paths = walk_and_band(), walks(np.random.default_rng(0), 5000)
 
     def everything():
-        (
-            result.contains(paths),
-            result.first_exit(paths),
-            cr.recalibrate(result, paths),
-            cr.exit_times(simulator, result, **QUIET),
-        )
+        cr.summary(cr.recalibrate(result, paths))
+        cr.check(result, paths)
         with tempfile.TemporaryDirectory() as folder:
             result.to_netcdf(f"{folder}/result.nc")
             cr.plot_region(cr.load(f"{folder}/result.nc")).savefig(f"{folder}/result.png")

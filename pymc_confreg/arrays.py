@@ -1,14 +1,11 @@
 """Small helpers for plain arrays and compiled kernels."""
 
-import sys
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
-import threadpoolctl
 
 type Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -33,14 +30,3 @@ def read_only(values: Array) -> Array:
     view = np.ascontiguousarray(values, dtype=float).view()
     view.flags.writeable = False
     return view
-
-
-def one_blas_thread() -> AbstractContextManager[Any]:
-    """Limit BLAS to one thread: our own threads fill the cores, and sums then do not depend on their number."""
-    return _thread_pools(len(sys.modules)).limit(limits=1)
-
-
-@lru_cache(maxsize=1)
-def _thread_pools(n_modules: int) -> threadpoolctl.ThreadpoolController:
-    """Scan the loaded libraries, which takes milliseconds, again only once something has been imported."""
-    return threadpoolctl.ThreadpoolController()

@@ -257,3 +257,10 @@ def test_new_data_on_a_dimension_without_labels():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("b") * pm.Data("x", [1.0, 2], dims="row"), 1e-9, observed=[0, 0], dims="row")
     np.testing.assert_allclose(first(cr.from_pymc(posterior(b=2.0), model, data={"x": [3, 4, 5]})), [6, 8, 10])
+
+
+def test_an_index_past_the_groups_names_the_remedy():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("effect", shape=3)[pm.Data("group", [0, 1])], observed=[0, 1])
+    with pytest.raises(cr.ModelError, match="new group"):
+        cr.from_pymc(posterior(effect=np.zeros(3)), model, data={"group": [0, 3]})

@@ -10,6 +10,7 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteK
 import pymc_confreg as cr
 from benchmarks import gp_coverage
 from models import pendulum
+from pymc_confreg.gp import hyperparameters
 from pymc_confreg.gp.functions import Functions
 from pymc_confreg.gp.likelihood import log_marginal
 from tests.helpers import assert_same_law, posterior
@@ -188,3 +189,33 @@ def test_states_keep_their_names():
     table = pd.DataFrame(X, columns=["angle", "speed"])
     simulator = cr.from_gp(cr.gp.fit(table, method="ml"), x0=pd.Series({"speed": 1, "angle": 2}), steps=1)
     assert cr.simulate(simulator, 1)["x"].sel(state="angle")[0, 0] == 2
+
+
+def test_hyperparameters_on_a_curved_ridge(monkeypatch):
+    """Lagged inputs nearly repeat each other, which gives the likelihood such a ridge, beside values where it fails."""
+
+    def ridge(theta, *_):
+        a, b, c = theta - [1.5, 0, -2]
+        off = b - a * a
+        value = -(0.5 * a * a + 300 * off * off + 300 * c * c)
+        gradient = np.array([1200 * a * off - a, -600 * off, -600 * c])
+        return (value, gradient) if theta[1] > -0.3 else (-np.inf, np.zeros(3))
+
+    monkeypatch.setattr(hyperparameters.likelihood, "log_marginal", ridge)
+    data, rng = (
+        hyperparameters.Data(0, np.zeros((1, 201)), np.arange(201.0) / 99, np.zeros((0, 201))),
+        np.random.default_rng(0),
+    )
+    best = hyperparameters.maximise(data, 1, rng)
+    assert ridge(best)[0] > -0.01
+    # Twice the shortfall should be about χ² with three degrees of freedom.
+    shortfalls = [-ridge(theta)[0] for theta in hyperparameters.representative(data, best, 32, rng)]
+    assert 0.5 < np.mean(shortfalls) < 3 and max(shortfalls) < 20
+
+
+def test_costly_trajectories_get_a_smaller_default_batch():
+    simulator = cr.from_gp(cr.gp.GaussianProcess(X, Y, noise_sd=0.1, **SMOOTH), x0=[0, 0], steps=3)
+    assert cr.confidence_region(simulator).certificate.n_samples == 50_000
+    long = cr.from_gp(cr.gp.GaussianProcess(X, Y, noise_sd=0.1, kernel="matern32", **SMOOTH), x0=[0, 0], steps=600)
+    simulator.cost = long.cost
+    assert cr.confidence_region(simulator).certificate.n_samples == 1000

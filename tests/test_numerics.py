@@ -118,3 +118,12 @@ def test_invalid_parameters_give_nan():
     rng, bad = np.random.default_rng(0), np.array([-1, np.nan, 2])
     for sampler in (variates.standard_gamma, variates.poisson):
         assert np.isnan(sampler(rng, (3,), bad)).tolist() == [True, True, False]
+
+
+def test_streams_are_numpys_sfc64():
+    state, values = variates._streams(np.random.default_rng(0), 1000)
+    peers = [np.random.SFC64() for _ in range(values.shape[1])]
+    for peer, own in zip(peers, state.reshape(4, -1).T.copy(), strict=True):
+        peer.state = peer.state | {"state": {"state": own}}
+    variates._fill_uniform(state, values)
+    np.testing.assert_array_equal(values.T, [(peer.random_raw(len(values)) >> 12) / 2**52 for peer in peers])

@@ -275,3 +275,8 @@ def test_a_dose_is_not_stepped_over(length):
     options = {"y0": 0.0, "times": [0, 48]}
     assert cr.ode.solve(f, **options).eval()[1, 0] == pytest.approx(exact, rel=1e-3)
     assert cr.simulate(cr.from_ode(None, f, **options), 1)["y"][0, 1].item() == pytest.approx(exact, rel=1e-3)
+
+
+def test_scipys_argument_order_is_refused():
+    with pytest.raises(cr.ModelError, match="state first"):
+        cr.from_ode(None, lambda t, y, p: -y, y0=1.0, times=[0, 1])

@@ -137,3 +137,20 @@ def test_exit_status(trace, options, status):
 def test_demo(tmp_path, capsys):
     assert cli.main(["demo", "--seed", "1", "--figure", str(tmp_path / "demo.png")]) == 0
     assert "at least 95%" in capsys.readouterr().out and (tmp_path / "demo.png").exists()
+
+
+def test_a_saved_result_is_no_trace(capsys):
+    assert cli.main(["band", str(Path(__file__).parent / "data" / "format_1.nc")]) == 2
+    assert "no trace" in capsys.readouterr().err
+
+
+def test_series_in_long_form():
+    labels = {"time": pd.period_range("2020", periods=4, freq="M"), "firm": ["b", "a"]}
+    paths = xr.DataArray(np.random.default_rng(0).normal([0, 9], size=(500, 4, 2)), {"sample": range(500), **labels})
+    result, long = (
+        cr.confidence_region(cr.from_paths(form, independent=True), random_seed=0)
+        for form in (paths, paths.to_series())
+    )
+    xr.testing.assert_allclose(result.upper, long.upper.reindex_like(result.upper))
+    xr.testing.assert_equal(result.contains(paths.to_series().swaplevel()), result.contains(paths))
+    assert result.contains(result.center["y"].to_series().rename_axis([None, None]))

@@ -11,7 +11,7 @@ from pymc_confreg.certification.evidence import Evidence
 from pymc_confreg.certification.study import Tally
 from pymc_confreg.errors import NotCertifiableError
 from pymc_confreg.layout.cells import Layout
-from pymc_confreg.regions.protocol import Region, largest_by
+from pymc_confreg.regions.protocol import Region
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,9 @@ class Scores:
     numbers: Array
 
     @classmethod
-    def of(cls, region: Region, layout: Layout, values: Array, numbers: Array, has_nan: bool) -> "Scores":
+    def of(cls, region: Region, layout: Layout, values: Array, numbers: Array) -> "Scores":
         """Score screened trajectories."""
-        cells = region.scores(values)
-        cells = np.where(np.isnan(values), np.inf, cells) if has_nan else np.ascontiguousarray(cells, dtype=float)
-        parts = largest_by(cells, layout.part, len(layout.names) * layout.n_groups)
+        parts = region.largest_scores(values, layout.part, len(layout.names) * layout.n_groups)
         return cls(parts.reshape(-1, layout.n_groups, len(numbers)), np.tile(numbers, (layout.n_groups, 1)))
 
     @classmethod

@@ -116,7 +116,9 @@ def confidence_region(
     del design
 
     tally, kept = Tally(), []
-    with study.blocks(batch, lambda *block: Scores.of(family, layout, *block).worst(n_kept)) as blocks:
+    with study.blocks(
+        batch, lambda values, numbers, _: Scores.of(family, layout, values, numbers).worst(n_kept)
+    ) as blocks:
         held = 0
         for counts, scores in blocks:
             tally.add(counts)
@@ -177,7 +179,7 @@ def recalibrate(
     values, nonfinite, clipped = old.support.screen(values)
     tally, numbers = Tally(counter.size, nonfinite, clipped), np.arange(counter.size)
     evidence = Evidence("data", numbers[None], stored=True)
-    scores = Scores.of(old.geometry, layout, values, numbers, nonfinite > 0)
+    scores = Scores.of(old.geometry, layout, values, numbers)
     threshold, figures = calibrate(scores, tally, evidence, miss_probability(prob), confidence, tally.n)
     spent = {name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()}
     region = replace(old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent})

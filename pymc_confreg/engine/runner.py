@@ -1,7 +1,6 @@
 """The loop over blocks: on threads or an executor, in order, with bounded work in flight."""
 
 import contextlib
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -11,17 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, one_blas_thread
+from pymc_confreg.arrays import Array
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.workers import Job, Remote, Task, run_blocks
 from pymc_confreg.errors import check_count
+from pymc_confreg.threads import available_cores, one_blas_thread
 
 _QUIET_SECONDS = 2.0
-
-
-def available_cores() -> int:
-    """Count the cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

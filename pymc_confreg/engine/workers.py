@@ -1,10 +1,7 @@
 """Getting a job to other processes once, and its blocks run there."""
 
 import contextlib
-import ctypes
-import functools
 import pickle
-import platform
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,9 +11,10 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from pymc_confreg.arrays import Array, one_blas_thread
+from pymc_confreg.arrays import Array
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.errors import ConfregError
+from pymc_confreg.threads import keep_freed_memory, one_blas_thread
 
 type Timed = tuple[list[Any], float]
 
@@ -46,22 +44,10 @@ class Job:
         return self.reduce(self.batch.values(block), self.batch.numbers(block))
 
 
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each block's arrays to the system, where faulting them back triples the time.
-
-    These are the thresholds that it would reach by itself, except in a Dask worker, which pins them low.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)
-
-
 def run_blocks(job: Job, blocks: range) -> Timed:
     """Run some blocks, and time them."""
     began = time.perf_counter()
-    _keep_freed_memory()
+    keep_freed_memory()
     return [job(block) for block in blocks], time.perf_counter() - began
 
 

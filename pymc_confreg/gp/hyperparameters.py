@@ -1,12 +1,14 @@
 """Estimating a GP's hyperparameters ``theta``: the logs of its length scales, amplitude and noise sd."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
-from pymc_confreg.arrays import Array, one_blas_thread
+from pymc_confreg.arrays import Array
 from pymc_confreg.gp import likelihood
+from pymc_confreg.threads import one_blas_thread
 
 _SEARCH_POINTS = 250
 _RESAMPLED_UP_TO = 200
@@ -32,6 +34,23 @@ class Data(NamedTuple):
         return np.log([2 * d**0.5] * d + [1, max(0.1 * self.y.std(), 1e-6)]), np.array([1.5] * (d + 1) + [2.0])
 
 
+def _descend(loss: Callable[[Array], tuple[float, Array]], start: Array, limits: Any, scale: int) -> Any:
+    """Minimise a sum of ``scale`` terms. L-BFGS can stall on a curved ridge, so it starts again while that helps."""
+
+    def mean_loss(theta: Array) -> tuple[float, Array]:
+        value, gradient = loss(theta)
+        return min(value / scale, 1e10), gradient / scale
+
+    before = np.inf
+    while True:
+        found = optimize.minimize(
+            mean_loss, start, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-9, "gtol": 1e-6}
+        )
+        if abs(found.jac).max() * scale < 0.05 or (before - found.fun) * scale < 0.01:
+            return found
+        start, before = found.x, found.fun
+
+
 def maximise(data: Data, restarts: int, rng: np.random.Generator) -> Array:
     """Search from several starts on a subset, then refine on all pairs."""
     d = len(data.x)
@@ -42,11 +61,9 @@ def maximise(data: Data, restarts: int, rng: np.random.Generator) -> Array:
 
         def loss(theta: Array) -> tuple[float, Array]:
             value, gradient = likelihood.log_marginal(theta, *some)
-            return min(-value / len(some.y), 1e10), -gradient / len(some.y)
+            return -value, -gradient
 
-        return optimize.minimize(
-            loss, start, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-9, "gtol": 1e-6}
-        )
+        return _descend(loss, start, limits, len(some.y))
 
     first = data.prior()[0] - np.log([2] * d + [1, 1])
     starts = [first, *(first + rng.normal(0, 1.2, (restarts - 1, d + 2)))]
@@ -59,7 +76,7 @@ def representative(data: Data, best: Array, count: int, rng: np.random.Generator
     """Draw ``count`` values that stand for the posterior.
 
     They come from its Laplace approximation. With few pairs, where that is poor and the likelihood is cheap,
-    importance resampling corrects it.
+    importance resampling corrects it. With many, draws are only pulled back from where it is wrong.
     """
     center, spread = data.prior()
 
@@ -68,15 +85,16 @@ def representative(data: Data, best: Array, count: int, rng: np.random.Generator
         z = (theta - center) / spread
         return min(z @ z / 2 - value, 1e15), z / spread - gradient
 
-    mode = optimize.minimize(loss, best, jac=True, method="L-BFGS-B", options={"maxiter": 30, "ftol": 1e-7}).x
-    slope = loss(mode)[1]
+    mode = _descend(loss, best, None, len(data.y)).x
+    lowest, slope = loss(mode)
     curvature = np.array([loss(mode + step)[1] - slope for step in 0.01 * np.eye(len(mode))]) / 0.01
     values, axes = np.linalg.eigh((curvature + curvature.T) / 2)
     root = axes / np.sqrt(values.clip(min=spread.max() ** -2))
     if len(data.y) > _RESAMPLED_UP_TO:
         half = rng.normal(size=(count // 2, len(mode)))
         half /= np.sqrt((half**2).mean(axis=0))
-        return rng.permutation(mode + np.vstack([half, -half]) @ root.T)
+        rise = lambda step: loss(mode + step)[0] - lowest
+        return mode + rng.permutation([_shortened(rise, root @ z, z @ z / 2) for z in (*half, *-half)])
     for _ in range(2):
         z = rng.standard_t(4, (_PROPOSALS, len(mode)))
         proposals = mode + z @ root.T
@@ -87,3 +105,13 @@ def representative(data: Data, best: Array, count: int, rng: np.random.Generator
         root = np.linalg.cholesky(0.8 * ((proposals - mode).T * weights) @ (proposals - mode) + 0.2 * root @ root.T)
     chosen = np.searchsorted(np.cumsum(weights), (np.arange(count) + rng.random()) / count)
     return rng.permutation(proposals[chosen.clip(max=_PROPOSALS - 1)])
+
+
+def _shortened(rise: Callable[[Array], float], step: Array, expected: float) -> Array:
+    """Shorten a step from the mode until the loss rises about as little as the Gaussian says.
+
+    Where the posterior is a curved ridge, a straight step along it ends at hyperparameters that the data rule out.
+    """
+    while (actual := rise(step)) > 1.25 * expected + 0.5:
+        step = step * np.clip((expected / actual) ** 0.4, 0.3, 0.9)
+    return step

@@ -23,18 +23,17 @@ def log_marginal(theta: Array, kind: int, x: Array, y: Array, trend: Array) -> t
     for i in range(n):
         covariance[i, i] += _FLOOR + noise / signal
     try:
-        factor = np.linalg.cholesky(covariance)
+        whitening, log_det = _whitening(covariance)
+        precision = np.dot(whitening.T, whitening)
+        if len(trend):
+            # A flat prior on the trend projects it out.
+            along = np.dot(trend, precision)
+            of_trend, trend_log_det = _whitening(np.dot(along, trend.T))
+            explained = np.dot(of_trend, along)
+            precision -= np.dot(explained.T, explained)
+            log_det += trend_log_det
     except Exception:
         return -np.inf, gradient
-    whitening = np.eye(n)
-    solve_lower(row_blocks(factor), whitening)
-    precision, log_det = whitening.T @ whitening, 2 * np.log(np.diag(factor)).sum()
-    if len(trend):
-        # A flat prior on the trend projects it out.
-        along = trend @ precision
-        information = along @ trend.T
-        precision -= along.T @ (np.linalg.inv(information) @ along)
-        log_det += np.linalg.slogdet(information)[1]
     weights, free = precision @ y, n - len(trend)
     fit = np.dot(y, weights) / signal
     gradient[d + 1] = noise / signal * (np.dot(weights, weights) / signal - np.trace(precision))
@@ -42,6 +41,17 @@ def log_marginal(theta: Array, kind: int, x: Array, y: Array, trend: Array) -> t
     _length_gradients(scaled, weights / np.sqrt(signal), precision, steepness, gradient)
     value = -0.5 * (fit + log_det + free * np.log(2 * np.pi * signal))
     return (value if np.isfinite(value) else -np.inf), gradient
+
+
+@kernel
+def _whitening(matrix: Array) -> tuple[Array, float]:
+    """Return the inverse of a matrix's Cholesky factor, and the matrix's log determinant."""
+    factor, inverse, log_det = np.linalg.cholesky(matrix), np.zeros(matrix.shape), 0.0
+    for i in range(len(matrix)):
+        inverse[i, i] = 1.0
+        log_det += 2 * np.log(factor[i, i])
+    solve_lower(row_blocks(factor), inverse)
+    return inverse, log_det
 
 
 @vectorised

@@ -69,9 +69,8 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
         kinds.add(kind)
         inputs.append(x.data)
         targets.append(y.data)
-        tables.append(
-            [np.concatenate(pieces) for pieces in zip(*per_draw(hyperparameters, shape[0] * shape[1]), strict=True)]
-        )
+        pieces = per_draw(hyperparameters, shape[0] * shape[1], lambda *arrays: arrays)
+        tables.append([np.concatenate(parts) for parts in zip(*pieces, strict=True)])
     if len(kinds) != 1:
         raise ModelError(f"The GPs must share one kind of kernel; they have {listing(kinds)}.")
     lengthscale, variance, noise_sd = (

@@ -10,10 +10,11 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
-from pymc_confreg.arrays import Array, one_blas_thread
+from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.scalar import source_version
 from pymc_confreg.gp import kernels, likelihood, triangular
 from pymc_confreg.gp.hyperparameters import Data
+from pymc_confreg.threads import one_blas_thread
 
 
 class _LogMarginal(Op):

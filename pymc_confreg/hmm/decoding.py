@@ -1,6 +1,6 @@
 """What a fitted model says about its hidden states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,23 +66,21 @@ class _Decoder:
         self.coords = {dim: bound.labels.get(dim, range(size)) for dim, size in zip(self.dims, self.shape, strict=True)}
         self.n_draws = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
 
-    def __iter__(self) -> Iterator[tuple[Array, Array, Array]]:
-        return (as_stack(*piece) for piece in per_draw(self.values, self.n_draws))
+    def inputs[T](self, then: Callable[..., T]) -> Iterator[T]:
+        """Yield ``then(log_lik, P, first)`` for stacks of sequences."""
+        return per_draw(self.values, self.n_draws, lambda *piece: then(*as_stack(*piece)))
+
+    def laws(self, log_lik: Array, P: Array, first: Array) -> tuple[Array, Array, Array]:
+        """Return the log-likelihood, and the filtered and smoothed laws, with draws first."""
+        total, smoothed, _, _, filtered = recursions.forward_backward(log_lik, P, first)
+        if not np.isfinite(total).all():
+            raise ModelError("Some draws give the observations no probability. Check that the trace fits the model.")
+        filtered, smoothed = (law.reshape(-1, *self.shape, self.n_states) for law in (filtered, smoothed))
+        return total.reshape(len(filtered), -1).sum(axis=1), filtered, smoothed
 
     def passes(self) -> Iterator[tuple[Array, Array, Array]]:
-        """Yield the log-likelihood, and the filtered and smoothed laws, with draws first."""
-        for inputs in self:
-            total, smoothed, _, _, filtered = recursions.forward_backward(*inputs)
-            if not np.isfinite(total).all():
-                raise ModelError(
-                    "Some draws give the observations no probability. Check that the trace fits the model."
-                )
-            shape = (-1, *self.shape, self.n_states)
-            yield (
-                total.reshape(-1, total.size // len(filtered.reshape(shape))).sum(axis=1),
-                filtered.reshape(shape),
-                smoothed.reshape(shape),
-            )
+        """Yield the laws of all draws."""
+        return self.inputs(self.laws)
 
     def label(self, values: Array, *extra: str, by_draw: bool = False) -> xr.DataArray:
         coords = self.coords | dict.fromkeys(extra, range(self.n_states))
@@ -129,10 +127,11 @@ def state_probabilities(
     array([0.08, 0.99, 1.  ])
     """
     decoder = _aligned_decoder(idata, model, var_name)
-    pieces = (np.stack(laws, axis=1) for _, *laws in decoder.passes())
-    laws: Any = (
-        np.concatenate(list(pieces)).swapaxes(0, 1) if by_draw else sum(p.sum(axis=0) for p in pieces) / decoder.n_draws
-    )
+    if by_draw:
+        laws: Any = [np.concatenate(pieces) for pieces in zip(*decoder.passes(), strict=True)][1:]
+    else:
+        sums = decoder.inputs(lambda *arrays: np.array([law.sum(axis=0) for law in decoder.laws(*arrays)[1:]]))
+        laws = sum(sums) / decoder.n_draws
     return xr.Dataset(
         {name: decoder.label(laws[i], "state", by_draw=by_draw) for i, name in enumerate(["filtered", "smoothed"])}
     )
@@ -159,7 +158,7 @@ def likeliest_path(idata: Any, model: pm.Model | None = None, var_name: str | No
     """
     decoder = _aligned_decoder(idata, model, var_name)
     n_sequences, sums = int(np.prod(decoder.shape[:-1])), [0.0] * 3
-    for log_lik, P, first in decoder:
+    for log_lik, P, first in decoder.inputs(lambda *arrays: arrays):
         with np.errstate(divide="ignore"):
             logs = (x.reshape(-1, n_sequences, *x.shape[1:]).sum(axis=0) for x in (log_lik, np.log(P), np.log(first)))
             sums = [before + now for before, now in zip(sums, logs, strict=True)]
@@ -194,7 +193,7 @@ def sample_paths(
     rng = np.random.default_rng(read_seed(random_seed))
     paths = [
         recursions.sample_backward(log_lik, P, first, rng.gumbel(size=log_lik.shape))
-        for inputs in decoder
+        for inputs in decoder.inputs(lambda *arrays: arrays)
         for log_lik, P, first in zip(*inputs, strict=True)
     ]
     return decoder.label(np.reshape(paths, (-1, *decoder.shape)), by_draw=True).rename("state")
@@ -255,9 +254,8 @@ def relabel(
     after = np.concatenate([totals for totals, _, _ in _Decoder(relabelled, model, var_name).passes()])
     if not np.allclose(np.concatenate(before), after, rtol=1e-6):
         raise ModelError(
-            f"Permuting the dimensions {listing(sorted(map(str, dims)))} changes the likelihood, so they are "
-            "not just the "
-            "states' labels. Name those that are in state_dims, or order the states by a constraint and fit again."
+            f"Permuting the dimensions {listing(sorted(map(str, dims)))} changes the likelihood, so they are not just "
+            "the states' labels. Name those that are in state_dims, or order the states by a constraint and fit again."
         )
     if not (isinstance(idata, xr.DataTree) and "posterior" in idata.children):
         return relabelled

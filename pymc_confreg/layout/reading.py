@@ -26,10 +26,13 @@ def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array
     arrays = [_align(layout, name, _label(layout, name, given[name], partial), partial) for name in names]
     corners = [a.isel(dict.fromkeys(layout.dims(n), 0), drop=True) for n, a in zip(names, arrays, strict=True)]
     counter = xr.broadcast(*xr.align(*corners, join="exact"))[0]
-    values = np.full((layout.size, counter.size), np.nan)
+    values = np.full((layout.size, counter.size), np.nan) if absent else np.empty((layout.size, counter.size))
     for name, array in zip(names, arrays, strict=True):
         ordered = array.broadcast_like(counter).transpose(*layout.dims(name), *counter.dims)
-        values[layout.rows[name]] = ordered.values.reshape(-1, counter.size)
+        table = ordered.values.reshape(-1, counter.size)
+        # This is usually a transposition, which is several times faster in pieces that fit the cache.
+        for start in range(0, counter.size, 512):
+            values[layout.rows[name], start : start + 512] = table[:, start : start + 512]
     if partial and np.isnan(values).all(axis=0).any():
         raise ConfregError(
             "A path shares no point with the region, so there is nothing to check. "
@@ -144,7 +147,7 @@ def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> 
 
 def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.DataArray:
     """Order an array's labels as the layout's. Unlabelled dimensions go by position."""
-    array = array.astype(float)
+    array = array.astype(float, copy=False)
     for dim in (dim for dim in layout.dims(name) if dim in array.dims):
         wanted, size = layout.labels(dim), array.sizes[dim]
         if dim in array.indexes:
@@ -160,7 +163,8 @@ def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.
                 f"{name!r} lacks the labels {listing(wanted[found < 0])} of {dim!r}. Give every label, or, "
                 "to check a trajectory that is still arriving, pass partial=True."
             )
-        array = array.isel({dim: found}).drop_vars(dim, errors="ignore")
+        is_in_order = np.array_equal(found, np.arange(size))
+        array = (array if is_in_order else array.isel({dim: found})).drop_vars(dim, errors="ignore")
         array = array.where(xr.DataArray(found >= 0, dims=dim)) if (found < 0).any() else array
     return array
 

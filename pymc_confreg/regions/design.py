@@ -86,8 +86,8 @@ class Design:
 
     def scores(self, region: Region) -> Array:
         """Score the trajectories, by group."""
-        return largest_by(region.scores(self.values), self.layout.group, self.layout.n_groups)
+        return region.largest_scores(self.values, self.layout.group, self.layout.n_groups)
 
-    def threshold(self, region: Region) -> Array:
-        """Find each cell's threshold at which a region holds enough of these trajectories."""
-        return np.quantile(self.scores(region), 1 - self.tail, axis=1, method="higher")[self.layout.group]
+    def threshold(self, region: Region, missed: float | None = None) -> Array:
+        """Find each cell's threshold at which a region misses a share of these trajectories, by default ``tail``."""
+        return np.quantile(self.scores(region), 1 - (missed or self.tail), axis=1, method="higher")[self.layout.group]

@@ -68,9 +68,13 @@ class Intervals(Region):
 
     def scores(self, values: Array) -> Array:
         """Measure the distance to the nearest centre, in that side's scale."""
-        scores = np.empty(values.shape)
-        _score(values, self.center, self.below, self.above, self.floor, self.ceiling, self.toll, scores)
-        return scores
+        return self.largest_scores(values, np.arange(len(values)), len(values))
+
+    def largest_scores(self, values: Array, label: Array, count: int) -> Array:
+        """Score and reduce in one pass."""
+        largest = np.full((count, values.shape[1]), -np.inf)
+        _score(values, self.center, self.below, self.above, self.floor, self.ceiling, self.toll, label, largest)
+        return largest
 
     def at(self, threshold: Array) -> "Intervals":
         """Grow the intervals to a threshold."""
@@ -123,16 +127,29 @@ def _limits(design: Design) -> tuple[Array, Array]:
 
 @kernel
 def _score(
-    values: Array, center: Array, below: Array, above: Array, floor: Array, ceiling: Array, toll: float, scores: Array
+    values: Array,
+    center: Array,
+    below: Array,
+    above: Array,
+    floor: Array,
+    ceiling: Array,
+    toll: float,
+    label: Array,
+    largest: Array,
 ) -> None:
+    """Raise each row of ``largest`` to the scores of the cells that have its label."""
+    nearest = np.empty(values.shape[1])
     for cell in range(len(values)):
-        row, target, low, high = values[cell], scores[cell], floor[cell], ceiling[cell]
+        row, target, low, high = values[cell], largest[label[cell]], floor[cell], ceiling[cell]
         for i in range(center.shape[1]):
             middle, down, up = center[cell, i], -1 / below[cell, i], 1 / above[cell, i]
             for j in range(len(row)):
                 distance = row[j] - middle
                 score = distance * (up if distance > 0 else down) + (toll if (row[j] < low) | (row[j] > high) else 0.0)
-                target[j] = target[j] if (i > 0) & (target[j] < score) else score
+                nearest[j] = nearest[j] if (i > 0) & (nearest[j] < score) else score
+        for j in range(len(row)):
+            score = nearest[j] if nearest[j] == nearest[j] else np.inf
+            target[j] = score if score > target[j] else target[j]
 
 
 @kernel

@@ -43,6 +43,10 @@ class Region(Protocol):
         """Score each cell of each trajectory. A trajectory's score is the largest of its cells'."""
         raise NotImplementedError
 
+    def largest_scores(self, values: Array, label: Array, count: int) -> Array:
+        """Take the largest score among the cells that share a label. A value of NaN scores infinity."""
+        return largest_by(np.ascontiguousarray(np.where(np.isnan(values), np.inf, self.scores(values))), label, count)
+
     def at(self, threshold: Array) -> "Region":
         """Return the member that holds every value whose score is at most its cell's threshold."""
         raise NotImplementedError
@@ -75,7 +79,8 @@ def largest_by(scores: Array, label: Array, count: int) -> Array:
 
 def any_by(marks: Array, label: Array, count: int) -> Array:
     """Tell whether any of the rows that share a label is marked."""
-    if count == 1:
+    # NumPy's own reduction is as fast, and needs no compiling, unless the rows are short.
+    if count == 1 and (marks.shape[1] >= 256 or marks.size < 1 << 16):
         return marks.any(axis=0, keepdims=True)
     return _any_by(np.ascontiguousarray(marks), label, count)
 

@@ -23,10 +23,14 @@ def smallest(design: Design) -> Region:
     halves = design.halves()
 
     def size(shape: Shape) -> float:
+        """Judge as near the level as ten misses allow: under heavy tails, the ranking changes with it."""
         total = 0.0
         for fit, judge in (halves, halves[::-1]):
             region = shape(fit)
-            total += log_size(region.at(judge.threshold(region)).widths(), layout).mean() / 2
+            total += (
+                log_size(region.at(judge.threshold(region, max(judge.delta, judge.tail / 5))).widths(), layout).mean()
+                / 2
+            )
         return total + _MARGIN * (shape is not bands.optimised)
 
     return (min([bands.optimised, *rivals], key=size) if design.side == "both" else bands.optimised)(design)

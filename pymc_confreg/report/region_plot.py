@@ -149,12 +149,9 @@ def plot_region(
                     canvas.draw("line", label, x, edge, target, color=canvas.colors[1], linestyle=dashed, width=1.3)
         canvas.draw("line", "center", x, preview.center[cells], target, color=canvas.colors[0], width=2)
         for path, left in zip(real[cells].T, outside[cells].T, strict=True):
-            unit = 14 if canvas.name == "matplotlib" else 5
-            canvas.draw("scatter", "held out", x, path, target, color=canvas.ink, size=unit)
+            canvas.dots("held out", x, path, target, 3.8 if len(x) < 150 else 1.5, color=canvas.ink)
             if left.any():
-                canvas.draw(
-                    "scatter", "outside", x[left], path[left], target, color=canvas.colors[3], size=4 * unit, alpha=0.6
-                )
+                canvas.dots("outside", x[left], path[left], target, 9, facecolor="none", edgecolor=canvas.colors[3])
         canvas.label(target, track.time_dim or "", track.title)
         if np.ptp(deltas := np.ravel(widest.delta)):
             canvas.backend.title(f"holds {percent(1 - deltas[layout.group[cells[0]]])} of whole paths", target)
@@ -188,7 +185,7 @@ def _draw_outline(
     style = canvas.backend.get_default_aes("linestyle", 4, {})[2 + i % 2]
     if track.n_states or (np.isfinite(lower).sum(axis=1) > 1).any():
         for ends in np.hstack([lower, upper]).T:
-            canvas.draw("scatter", label, x, ends, target, color=color, size=12 if canvas.name == "matplotlib" else 4)
+            canvas.dots(f"{label}: {'states' if track.n_states else 'ends'}", x, ends, target, 3.5, color=color)
         return
     for edge in (np.nanmin(lower, axis=1), np.nanmax(upper, axis=1)):
         canvas.draw("line", label, x, edge, target, color=color, linestyle=style, width=1.4)

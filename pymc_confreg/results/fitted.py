@@ -92,7 +92,8 @@ class FittedRegion:
         values, counter = read_paths(self.layout, paths, partial)
         if partial and isinstance(self.geometry, Verdicts):
             raise ConfregError("A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band.")
-        outside = self.outside(self.support.screen(values)[0])
+        screened, nonfinite, _ = self.support.screen(values)
+        outside = self.outside(screened, nonfinite > 0)
         return outside & ~np.isnan(values) if partial else outside, counter
 
     def read_real(self, paths: Any) -> tuple[Array, xr.DataArray, dict[str, Array]]:

@@ -1,6 +1,6 @@
 """The simulator of a lowered graph, which PyMC models and ``from_dynamics`` share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,10 @@ from pymc_confreg.draws import Draws, flat_draws
 from pymc_confreg.errors import ModelError
 from pymc_confreg.simulators.function import Parameters
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.threads import on_threads
 
 _VALUES_AT_ONCE = 1 << 21
+_CACHED_VALUES = 1 << 17
 _TABLE_VALUES = 1 << 24
 _WATCHED_WHOLE = 50
 
@@ -77,18 +79,24 @@ def _parameters(values: Sequence[Value]) -> list[Parameter]:
     return [value for value in ancestors(values) if isinstance(value, Parameter)]
 
 
-def per_draw(values: Sequence[Value], n_draws: int) -> Iterator[list[Array]]:
-    """Compute values that involve no noise, for a few draws at a time, with draws first."""
+def per_draw[T](values: Sequence[Value], n_draws: int, then: Callable[..., T]) -> Iterator[T]:
+    """Compute values that involve no noise, for a few draws at a time. Yield ``then(*arrays)``, with draws first."""
     parameters = _parameters(values)
-    for piece in _pieces(Program(parameters, values), [p.table for p in parameters], np.arange(n_draws), None):
-        yield [np.moveaxis(result, -1, 0) for result in piece]
+    program, tables = Program(parameters, values), [parameter.table for parameter in parameters]
+    lanes = max(1, min(_VALUES_AT_ONCE // program.largest, max(32, _CACHED_VALUES // program.largest)))
+
+    def piece(start: int) -> T:
+        (results,) = _pieces(program, tables, np.arange(start, min(start + lanes, n_draws)), None)
+        return then(*(np.moveaxis(result, -1, 0) for result in results))
+
+    return on_threads(piece, range(0, n_draws, lanes))
 
 
 def _tabulate(value: Value, n_draws: int) -> Array:
     if isinstance(value, Parameter):
         return value.table
     # Copies, since a view of a few entries would keep all of its piece alive.
-    return np.concatenate([piece.copy() for (piece,) in per_draw([value], n_draws)])
+    return np.concatenate(list(per_draw([value], n_draws, np.array)))
 
 
 def _watched(tabled: Sequence[Value], tables: Sequence[Array]) -> dict[str, Array]:
