@@ -48,13 +48,11 @@ class Check:
         return self.interval[1] < self.claimed
 
     def __repr__(self) -> str:
+        (low, high), finding = self.interval, "contradicts" if self.contradicted else "does not contradict"
         return (
-            f"{int(self.inside.sum())} of {self.inside.size} real trajectories ({self.n_effective:.1f} "
-            "independent ones) "
-            f"stayed inside: {self.coverage:.1%}, between {self.interval[0]:.1%} and {self.interval[1]:.1%} with "
-            f"{100 * self.confidence:g}% confidence. That "
-            f"{'contradicts' if self.contradicted else 'does not contradict'} "
-            f"the certified {percent(self.claimed)}."
+            f"{int(self.inside.sum())} of {self.inside.size} real trajectories ({self.n_effective:.1f} independent "
+            f"ones) stayed inside: {self.coverage:.1%}, between {low:.1%} and {high:.1%} with "
+            f"{100 * self.confidence:g}% confidence. That {finding} the certified {percent(self.claimed)}."
         )
 
 

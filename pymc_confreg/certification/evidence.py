@@ -164,8 +164,7 @@ def _weigh(simulator: Simulator, layout: Layout, given: str, seed: int, grid: Ar
         if draws.exact or draws.worst_rhat[0] > _MAX_SUMMARY_RHAT:
             raise NotCertifiableError(
                 f"The chains have not converged: R-hat of {name!r} is {rhat:.3g}, above {diagnostics.MAX_RHAT}. "
-                "Sample about "
-                f"{4 * draws.grid.size:,} draws in all, tune for longer, or reparameterise; {_OPT_IN}"
+                f"Sample about {4 * draws.grid.size:,} draws in all, tune for longer, or reparameterise; {_OPT_IN}"
             )
         notes = (
             f"The chains disagree on {name!r} (R-hat {rhat:.3g}) but agree on summaries of their trajectories, "

@@ -58,7 +58,8 @@ def confidence_region(
     given : {"posterior", "draws"}
         ``"posterior"`` allows for the draws being few and dependent. ``"draws"`` certifies the stored draws.
     n_samples : int, optional
-        The trajectories to calibrate on. The default leaves the width within about 2% of its limit.
+        The trajectories to calibrate on. The default leaves the width within about 2% of its limit, unless they
+        are very long or costly.
     by : str or sequence of str, optional
         Dimensions whose groups each get a guarantee of their own.
     var_names : str or sequence of str, optional

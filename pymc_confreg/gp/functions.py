@@ -69,8 +69,7 @@ class Functions:
         if size > MAX_FACTOR_VALUES:
             raise LimitError(
                 f"A trajectory keeps visiting new parts of the GP, and its factor is past {MAX_FACTOR_VALUES:,} "
-                "values. "
-                "Ask for fewer steps, or use a smoother kernel."
+                "values. Ask for fewer steps, or use a smoother kernel."
             )
         for name, length in (("rows", size), ("points", count), ("innovations", count)):
             old = getattr(self, name)
