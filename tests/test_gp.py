@@ -219,3 +219,63 @@ def test_costly_trajectories_get_a_smaller_default_batch():
     long = cr.from_gp(cr.gp.GaussianProcess(X, Y, noise_sd=0.1, kernel="matern32", **SMOOTH), x0=[0, 0], steps=600)
     simulator.cost = long.cost
     assert cr.confidence_region(simulator).certificate.n_samples == 1000
+
+
+def labelled_record():
+    days, rng = pd.date_range("2020", periods=60), np.random.default_rng(0)
+    return pd.DataFrame(X, days, ["level", "heat"]), pd.DataFrame(rng.normal(size=(60, 2)), days, ["pump", "fan"])
+
+
+def test_columns_and_rows_are_matched_by_label():
+    states, inputs = labelled_record()
+    gp, shuffled = (cr.gp.fit(states, u=u, method="ml") for u in (inputs, inputs[::-1]))
+    np.testing.assert_array_equal(gp.x, shuffled.x)
+
+    def paths(columns, **options):
+        sensor = cr.gp.GaussianProcess(states[columns], X[:, 0], lengthscale=9, amplitude=9, noise_sd=0)
+        np.testing.assert_allclose(sensor.predict(states)[0], X[:, :1], atol=1e-3)
+        return cr.simulate(cr.from_gp(gp, steps=2, observation=sensor, **options), 5, random_seed=0)
+
+    plain = paths(["level", "heat"], x0=[1, 0], inputs=inputs.values[:2])
+    named = paths(["heat", "level"], x0={"heat": 0, "level": 1}, inputs=inputs[["fan", "pump"]][:2])
+    np.testing.assert_array_equal(plain["x"], named["x"])
+    np.testing.assert_allclose(named["y"][:, 0], 1, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x0": pd.Series({"Heat": 0, "level": 1})}, "Rename"),
+        ({"inputs": pd.DataFrame({"blower": [0], "pump": [0]})}, "Rename"),
+        ({"coords": {"state": ["heat", "level"]}}, "same order"),
+        ({"policy": lambda x: [1 if x[0] > 0 else 0, 0]}, "PyTensor"),
+    ],
+)
+def test_bad_rollouts(options, message):
+    states, inputs = labelled_record()
+    gp = cr.gp.GaussianProcess(states.join(inputs), states, noise_sd=0.1, **SMOOTH)
+    with pytest.raises(cr.ConfregError, match=message):
+        cr.from_gp(gp, **{"x0": [0, 0], "steps": 1, "inputs": [[0, 0]]} | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, u: cr.gp.fit(x, u=u[1:]), "different labels"),
+        (lambda x, u: cr.gp.fit(x.drop(x.index[20:25])), "evenly spaced"),
+        (lambda x, u: cr.gp.fit([x, x], u=u), "list of 2"),
+        (lambda x, u: cr.gp.fit(x.reset_index()), "only numbers"),
+        (lambda x, u: cr.gp.fit(x, lag=3), "'lag'"),
+        (lambda x, u: cr.gp.fit(x, u=(0.7 * x).astype("float32"), mean="linear"), "Drop one"),
+        (lambda x, u: cr.from_gp(cr.gp.fit(u.join(x), x, method="ml"), x0=[0, 0], steps=1), "begin with its states"),
+    ],
+)
+def test_bad_records(call, message):
+    with pytest.raises(cr.ConfregError, match=message):
+        call(*labelled_record())
+
+
+def test_nearly_collinear_inputs_leave_the_noise_right():
+    x = np.random.default_rng(0).uniform(-2, 2, 200)
+    y = np.random.default_rng(1).normal(0.5 * x + 0.4 * np.sin(6 * x), 0.01)
+    assert cr.gp.fit(x, y, (-0.7 * x).round(4), mean="linear").noise_sd[0] == pytest.approx(0.01, rel=0.3)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 import xarray as xr
 
@@ -154,3 +155,15 @@ def test_series_in_long_form():
     xr.testing.assert_allclose(result.upper, long.upper.reindex_like(result.upper))
     xr.testing.assert_equal(result.contains(paths.to_series().swaplevel()), result.contains(paths))
     assert result.contains(result.center["y"].to_series().rename_axis([None, None]))
+    with pytest.raises(cr.ConfregError, match="lacks 1 rows"):
+        result.contains(paths.to_series().rename_axis([None, "time", "firm"])[1:])
+
+
+def test_long_form_keeps_the_order_of_text_and_spares_tuple_labels():
+    table = pd.DataFrame(np.zeros((2, 3)), columns=["Jan", "Feb", "Mar"]).rename_axis(columns="time")
+    assert list(cr.from_paths(table.stack(), independent=True).outputs["time"]) == ["Jan", "Feb", "Mar"]
+    groups = pd.MultiIndex.from_tuples([("a", 1), ("b", 2)])
+    with pm.Model(coords={"time": range(4), "group": groups}) as model:
+        pm.Normal("y", dims=("time", "group"))
+    result = cr.certify(cr.from_pymc(None, model, "y"), cr.Band(upper=pd.Series([1.0, 4], groups)[::-1]))
+    np.testing.assert_array_equal(result.upper["y"][0], [1, 4])

@@ -6,20 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_confreg.arrays import Array, as_floats
+from pymc_confreg.arrays import Array
 from pymc_confreg.draws import trace_assumptions
-from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count
+from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count, listing
 from pymc_confreg.gp import hyperparameters, mcmc
 from pymc_confreg.gp.kernels import KERNELS
-from pymc_confreg.gp.process import (
-    KEPT_VALUES,
-    GaussianProcess,
-    as_rows,
-    column_names,
-    in_order,
-    training_pairs,
-    trend_features,
-)
+from pymc_confreg.gp.process import KEPT_VALUES, GaussianProcess, training_pairs, trend_features
+from pymc_confreg.gp.tables import column_names, in_order, pairs_of_runs, with_inputs
 from pymc_confreg.seeds import read_seed
 
 MAX_SAMPLED = 1000
@@ -51,7 +44,7 @@ def fit(
     x_next : array_like, optional
         The state that followed each row of ``x``, or any other target, such as an observation.
     u : array_like, optional
-        Inputs, row for row with ``x``.
+        Inputs, row for row with ``x``: each acts on the state of its row. pandas labels are matched.
     kernel, mean, inducing
         As for :class:`GaussianProcess`. With ``inducing``, hyperparameters are fitted on 1,500 random pairs.
     method : {"mixture", "mcmc", "ml"}
@@ -79,14 +72,18 @@ def fit(
     """
     check_choice("method", method, ("mixture", "mcmc", "ml"))
     lags, input_lags = check_count("lags", lags), check_count("input_lags", input_lags)
-    names = {"outputs": column_names(x if x_next is None else x_next), "controls": column_names(u)}
-    x, u = in_order(x, names["outputs"]), in_order(u, names["controls"])
+    if sample_kwargs and method != "mcmc":
+        raise ConfregError(f"fit has no argument {listing(sample_kwargs)}. Those of pm.sample need method='mcmc'.")
+    outputs, controls = column_names(x if x_next is None else x_next), column_names(u)
+    if {*column_names(x)} == {*outputs}:
+        x = in_order(x, [outputs], "A trajectory")
+    states, u = column_names(x), in_order(u, [controls], "u")
     if x_next is None:
-        x, x_next = _pairs_of_runs(x, u, lags, input_lags)
+        x, x_next = pairs_of_runs(x, u, lags, input_lags)
     elif lags > 1 or input_lags > 1:
         raise ConfregError("lags are for trajectories. Leave out x_next.")
-    elif u is not None:
-        x = _side_by_side(as_rows(x, "x"), as_rows(u, "u"))
+    else:
+        x = np.hstack(with_inputs(x, u))
     x, y = training_pairs(x, x_next, kernel, mean, inducing)
     if len(x) < 3:
         raise ConfregError(
@@ -102,10 +99,10 @@ def fit(
     rng = np.random.default_rng(seed)
     options: dict[str, Any] = {"kernel": kernel, "mean": mean, "inducing": inducing}
     order = rng.permutation(len(x))[: _INDUCING_FIT_POINTS if inducing else None]
-    outputs, natural = _standardised(x, y, order, kernel, mean)
-    best = np.array([hyperparameters.maximise(data, restarts, rng) for data in outputs])
+    data, natural = _standardised(x, y, order, kernel, mean)
+    best = np.array([hyperparameters.maximise(one, restarts, rng) for one in data])
     if method == "mcmc":
-        idata = mcmc.sample(outputs, best, {"random_seed": seed} | sample_kwargs)
+        idata = mcmc.sample(data, best, {"random_seed": seed} | sample_kwargs)
         dims = ("chain", "draw", "output", "input")
         draws = {name: (dims[: v.ndim], v) for name, v in natural(idata.posterior["theta"].values).items()}
         gp = GaussianProcess.sampled(x, y, xr.Dataset(draws), trace_assumptions(idata), **options)
@@ -113,11 +110,13 @@ def fit(
         gp = GaussianProcess(x, y, **natural(best), **options)
         gp.assumptions = ("The GP's hyperparameters, fitted by maximum likelihood, are taken as given.",)
     if method == "mixture" and (count := _n_components(gp)):
-        thetas = [hyperparameters.representative(*pair, count, rng) for pair in zip(outputs, best, strict=True)]
+        with data[0].threads():
+            thetas = [hyperparameters.representative(*pair, count, rng) for pair in zip(data, best, strict=True)]
         gp = GaussianProcess(x, y, **natural(best), **options)
         gp.tables = natural(np.stack(thetas, axis=1))
         gp.assumptions = (f"{count} draws, taken as given, stand for the posterior of the GP's hyperparameters.",)
-    gp.lags, gp.input_lags, gp.names = lags, input_lags, names
+    gp.lags, gp.input_lags, gp.output_names = lags, input_lags, outputs
+    gp.input_names = (states or [None] * y.shape[1]) + controls
     return gp
 
 
@@ -133,7 +132,8 @@ def _standardised(
     y_unit = targets.std(axis=0) if mean == "linear" else np.sqrt((targets**2).mean(axis=0))
     x_unit, y_unit = np.where(x_unit > 0, x_unit, 1), np.where(y_unit > 0, y_unit, 1)
     inputs = ((x - x.mean(axis=0)) / x_unit)[order].T
-    trend = trend_features(x, x[order].T) if mean == "linear" else inputs[:0]
+    # Only the trend's span matters, and an orthonormal basis keeps inputs that are nearly collinear harmless.
+    trend = np.linalg.qr(trend_features(x, x[order].T).T)[0].T if mean == "linear" else inputs[:0]
 
     def natural(theta: Array) -> dict[str, Any]:
         values = np.exp(theta)
@@ -151,31 +151,3 @@ def _n_components(gp: GaussianProcess) -> int:
     """Count, in pairs, the draws whose factors can all be kept. A basis of thousands of points leaves room for few."""
     room = KEPT_VALUES // sum(2 * gp.basis(i).root.size for i in range(gp.n_outputs))
     return min(_COMPONENTS, room - room % 2)
-
-
-def _side_by_side(x: Array, u: Array) -> Array:
-    if len(x) != len(u):
-        raise ConfregError(f"u needs one row for each of the {len(x)} states; it has {len(u)}.")
-    return np.hstack([x, u])
-
-
-def _pairs_of_runs(x: Any, u: Any, lags: int, input_lags: int) -> tuple[Array, Array]:
-    """Pair each state with the states and inputs before it, newest first."""
-    is_list = (
-        isinstance(x, list | tuple)
-        and len(x)
-        and (np.ndim(x[0]) == 2 or (not isinstance(x[0], list | tuple) and np.ndim(x[0]) == 1))
-    )
-    several = is_list or as_floats(x).ndim == 3
-    runs, controls = (x, u) if several else ([x], None if u is None else [u])
-    inputs, targets = [], []
-    for i, run in enumerate(runs):
-        run = as_rows(run, "x")
-        own = run[:, :0] if controls is None else as_rows(controls[i], "u")
-        _side_by_side(run[: max(len(own), len(run) - 1)], own)
-        now = np.arange(max(lags, input_lags) - 1, len(run) - 1)
-        inputs.append(
-            np.hstack([run[now - lag] for lag in range(lags)] + [own[now - lag] for lag in range(input_lags)])
-        )
-        targets.append(run[now + 1])
-    return np.vstack(inputs), np.vstack(targets)

@@ -1,18 +1,21 @@
 """Estimating a GP's hyperparameters ``theta``: the logs of its length scales, amplitude and noise sd."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
 from pymc_confreg.arrays import Array
+from pymc_confreg.errors import ConfregError
 from pymc_confreg.gp import likelihood
 from pymc_confreg.threads import one_blas_thread
 
 _SEARCH_POINTS = 250
 _RESAMPLED_UP_TO = 200
 _PROPOSALS = 250
+_FAILED = 1e10
 
 
 class Data(NamedTuple):
@@ -27,6 +30,10 @@ class Data(NamedTuple):
         """Take the first pairs, or all, as contiguous arrays."""
         return Data(self.kind, *(np.ascontiguousarray(array[..., :count]) for array in self[1:]))
 
+    def threads(self) -> AbstractContextManager[Any]:
+        """Use one BLAS thread, unless the matrices are large enough to gain from more."""
+        return one_blas_thread() if len(self.y) <= 1000 else nullcontext()
+
     def prior(self) -> tuple[Array, Array]:
         """Return the means and sds of wide normal priors."""
         d = len(self.x)
@@ -39,7 +46,7 @@ def _descend(loss: Callable[[Array], tuple[float, Array]], start: Array, limits:
 
     def mean_loss(theta: Array) -> tuple[float, Array]:
         value, gradient = loss(theta)
-        return min(value / scale, 1e10), gradient / scale
+        return min(value / scale, _FAILED), gradient / scale
 
     before = np.inf
     while True:
@@ -63,13 +70,16 @@ def maximise(data: Data, restarts: int, rng: np.random.Generator) -> Array:
             value, gradient = likelihood.log_marginal(theta, *some)
             return -value, -gradient
 
-        return _descend(loss, start, limits, len(some.y))
+        with some.threads():
+            return _descend(loss, start, limits, len(some.y))
 
     first = data.prior()[0] - np.log([2] * d + [1, 1])
     starts = [first, *(first + rng.normal(0, 1.2, (restarts - 1, d + 2)))]
-    with one_blas_thread():
-        best = min((climb(start, _SEARCH_POINTS) for start in starts), key=lambda found: found.fun)
-    return best.x if len(data.y) <= _SEARCH_POINTS else climb(best.x, None).x
+    best = min((climb(start, _SEARCH_POINTS) for start in starts), key=lambda found: found.fun)
+    best = best if len(data.y) <= _SEARCH_POINTS else climb(best.x, None)
+    if best.fun >= _FAILED:
+        raise ConfregError("The GP's likelihood cannot be evaluated on these pairs. Try another kernel or mean.")
+    return best.x
 
 
 def representative(data: Data, best: Array, count: int, rng: np.random.Generator) -> Array:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from scipy import linalg
 
@@ -13,35 +12,12 @@ from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_co
 from pymc_confreg.gp.basis import Basis
 from pymc_confreg.gp.kernels import KERNELS, gram
 from pymc_confreg.gp.likelihood import log_marginal
+from pymc_confreg.gp.tables import as_rows, column_names, in_order
 
 MAX_EXACT = 5000
 MAX_INDUCING = 2000
 MEANS = ("zero", "identity", "linear")
 KEPT_VALUES = 100_000_000
-
-
-def as_rows(values: Any, name: str) -> Array:
-    """Read data as (point, column)."""
-    rows = values.to_numpy(dtype=float, na_value=np.nan) if hasattr(values, "iloc") else as_floats(values)
-    if rows.ndim not in (1, 2) or np.isinf(rows).any():
-        raise ConfregError(f"{name} must be finite numbers, shaped (points,) or (points, columns); got {rows.shape}.")
-    return np.array(rows if rows.ndim == 2 else rows[:, None])
-
-
-def column_names(table: Any) -> list[Any] | None:
-    """Return the names of a DataFrame's columns, or of the first in a list of them."""
-    first = table[0] if isinstance(table, list | tuple) and len(table) else table
-    return list(first.columns) if isinstance(first, pd.DataFrame) else None
-
-
-def in_order(values: Any, names: list[Any] | None) -> Any:
-    """Order a table's columns, or a row's entries, by name where they have those names."""
-    if isinstance(values, list | tuple):
-        return [in_order(item, names) for item in values]
-    labels = (
-        values.columns if isinstance(values, pd.DataFrame) else values.index if isinstance(values, pd.Series) else ()
-    )
-    return values[names] if names and set(labels) == set(names) else values
 
 
 def training_pairs(x: Any, y: Any, kernel: str, mean: str, inducing: int | None) -> tuple[Array, Array]:
@@ -61,7 +37,8 @@ def training_pairs(x: Any, y: Any, kernel: str, mean: str, inducing: int | None)
         raise LimitError(f"inducing may be up to {MAX_INDUCING:,}; got {inducing:,}.")
     if mean == "identity" and y.shape[1] > x.shape[1]:
         raise ConfregError("mean='identity' needs at least as many inputs as outputs. Use mean='zero' or 'linear'.")
-    if mean == "linear" and (len(x) <= x.shape[1] or np.linalg.matrix_rank(trend_features(x, x.T)) <= x.shape[1]):
+    d = x.shape[1]
+    if mean == "linear" and (len(x) <= d or np.linalg.matrix_rank(trend_features(x, x.T), rtol=1e-6) <= d):
         raise ConfregError(
             "mean='linear' needs inputs that vary, each apart from the others. Drop one, or use mean='zero'."
         )
@@ -130,7 +107,7 @@ class GaussianProcess:
         self.noise_sd = _hyperparameter("noise_sd", noise_sd, (self.n_outputs,))
         self.posterior: xr.Dataset | None = None
         self.lags = self.input_lags = 1
-        self.names = {"outputs": column_names(y), "controls": None}
+        self.input_names, self.output_names = column_names(x), column_names(y)
         self.assumptions: tuple[str, ...] = ("The GP's hyperparameters are taken as given.",)
         self.tables = {name: getattr(self, name)[None] for name in ("lengthscale", "amplitude", "noise_sd")}
         self._bases: dict[tuple[int, int], Basis] = {}
@@ -193,7 +170,7 @@ class GaussianProcess:
 
     def predict(self, x: Any) -> tuple[Array, Array]:
         """Return the mean and sd, (point, output), of the function at ``x``, over up to 100 hyperparameter draws."""
-        x = as_rows(x, "x").T
+        x = as_rows(in_order(x, [self.input_names] * (len(self.input_names) == self.n_inputs), "x"), "x").T
         if len(x) != self.n_inputs:
             raise ConfregError(f"x needs one row per point and {self.n_inputs} columns; got {x.T.shape}.")
         draws = np.unique(np.linspace(0, self.n_draws - 1, 100).astype(int))

@@ -11,9 +11,10 @@ from pymc_confreg.compilation.graph import Program, placeholder
 from pymc_confreg.compilation.operations import spread
 from pymc_confreg.compilation.variates import standard_normal
 from pymc_confreg.draws import Draws
-from pymc_confreg.errors import ConfregError, check_count
+from pymc_confreg.errors import ConfregError, check_count, listing
 from pymc_confreg.gp.functions import Functions
-from pymc_confreg.gp.process import GaussianProcess, in_order
+from pymc_confreg.gp.process import GaussianProcess
+from pymc_confreg.gp.tables import in_order, name_order, state_in_order
 from pymc_confreg.layout.cells import output
 from pymc_confreg.simulators.compiled import UserCode, as_tensor
 from pymc_confreg.simulators.dynamics import read_inputs
@@ -25,13 +26,14 @@ _COST_PER_BLOCK = 4e9
 
 
 class GPSimulator(Simulator):
-    """See :func:`from_gp`."""
+    """See :func:`from_gp`. ``observed`` is the state that each input of the observation GP reads."""
 
     def __init__(
         self,
         outputs: xr.Dataset,
         transition: GaussianProcess,
         observation: GaussianProcess | None,
+        observed: Array,
         start: Program,
         steps: int,
         inputs: Array,
@@ -42,6 +44,7 @@ class GPSimulator(Simulator):
         self.observation = observation
         self.start = start
         self.steps = steps
+        self.observed = observed
         self.inputs, self.policy, self.process_sd = inputs, policy, process_sd
         models = [gp for gp in (transition, observation) if gp]
         sampled = [Draws.from_dataset(gp.posterior) for gp in models if gp.posterior is not None]
@@ -103,7 +106,7 @@ class GPSimulator(Simulator):
                 sensors = [Functions(self.observation, i, index, rng) for i in range(self.observation.n_outputs)]
                 normals, noise = standard_normal(rng, (2, self.steps + 1, len(sensors), lanes))
                 seen = [
-                    [h(state, z) for h, z in zip(sensors, zs, strict=True)]
+                    [h(state[self.observed], z) for h, z in zip(sensors, zs, strict=True)]
                     for state, zs in zip(paths["x"], normals, strict=True)
                 ]
                 paths["y"] = seen + _noise_sd(self.observation, index) * noise
@@ -113,6 +116,29 @@ class GPSimulator(Simulator):
 
 def _noise_sd(gp: GaussianProcess, index: Array) -> Array:
     return gp.tables["noise_sd"][index % gp.n_draws].T
+
+
+def _check_state_order(gp: GaussianProcess, labels: Any) -> None:
+    """Refuse orders that would put one state's values under another's name."""
+    states = gp.output_names
+    if states and {*states} <= {*gp.input_names} and gp.input_names[: len(states)] != states:
+        raise ConfregError(f"The GP's inputs must begin with its states, {listing(states)}. Reorder their columns.")
+    if any(label in states and states.index(label) != i for i, label in enumerate(labels)):
+        raise ConfregError(f"The GP's states are {listing(states)}, in that order. Give coords the same order.")
+
+
+def _feedback(policy: Callable[..., Any], d: int, n_controls: int) -> Program:
+    code, state = UserCode(None), placeholder(np.zeros((d, 1)))
+    try:
+        action = code.lower(as_tensor(policy(code.symbol(state))))
+    except (TypeError, IndexError, RecursionError) as error:
+        raise ConfregError(
+            "policy(x) must be written in PyTensor, for a vector of states: x[0] for the first, pt.clip and pt.where "
+            f"in place of np.clip and if ({error})."
+        ) from error
+    if action.size != n_controls:
+        raise ConfregError(f"policy must give {n_controls} values for one state; it gave shape {action.shape}.")
+    return Program([state], [action.reshape([n_controls])])
 
 
 def from_gp(
@@ -134,7 +160,7 @@ def from_gp(
     ----------
     transition : GaussianProcess
         From the state, followed by any inputs, to the next state.
-    x0 : array_like or distribution
+    x0 : array_like, mapping by state, or distribution
         The start. For a GP with ``lags``, that many states, oldest first.
     steps : int
         The number of transitions, K.
@@ -164,14 +190,18 @@ def from_gp(
     if not all(isinstance(gp, GaussianProcess) for gp in (transition, observation or transition)):
         raise ConfregError("from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes.")
     steps, d, code = check_count("steps", steps), transition.n_outputs, UserCode(None)
-    names = {"state": transition.names["outputs"], "output": observation and observation.names["outputs"]}
-    coords = {dim: labels for dim, labels in names.items() if labels} | dict(coords or {})
-    x0 = in_order(x0, transition.names["outputs"])
-    inputs = in_order(inputs, transition.names["controls"])
+    # A state may go by the name of the target's column or of the input's.
+    states, coords = [transition.output_names, transition.input_names[:d]], dict(coords or {})
+    _check_state_order(transition, coords.get("state", ()))
+    names = {"state": transition.output_names, "output": observation and observation.output_names}
+    coords = {dim: labels for dim, labels in names.items() if labels} | coords
+    x0, inputs = state_in_order(x0, states), in_order(inputs, [transition.input_names[d:]], "inputs")
+    observed = np.arange(d)
     variables = {"x": output((steps + 1, d), ["time", "state"], coords, time_dim="time")}
     if observation:
         if observation.n_inputs != d:
             raise ConfregError(f"The observation GP has {observation.n_inputs} inputs, but the state has {d} values.")
+        observed = np.argsort(observed[name_order(observation.input_names, states, "The observation GP")])
         variables["y"] = output((steps + 1, observation.n_outputs), ["time", "output"], coords, time_dim="time")
     start = code.lower(as_tensor(x0))
     if start.size != transition.lags * d or not np.isfinite(start.probe).all():
@@ -181,25 +211,18 @@ def from_gp(
 
     n_controls = (transition.n_inputs - transition.lags * d) // transition.input_lags
     n_rows = steps + transition.input_lags - 1
-    controls = (
-        np.zeros((n_rows, max(n_controls, 0))) if inputs is None else read_inputs(inputs, n_rows).reshape(n_rows, -1)
-    )
+    controls = np.zeros((n_rows, max(n_controls, 0))) if inputs is None else as_floats(read_inputs(inputs, n_rows))
+    controls = controls.reshape(n_rows, controls[0].size)
     if controls.shape[1] != n_controls or (n_controls > 0) != (inputs is not None or policy is not None):
         raise ConfregError(
             f"The GP maps {transition.n_inputs} inputs to {d} states, which leaves {n_controls} controls. "
             "Pass exactly that many, through inputs or policy."
         )
-    feedback = None
-    if policy:
-        state = placeholder(np.zeros((d, 1)))
-        action = code.lower(as_tensor(policy(code.symbol(state))))
-        if action.size != n_controls:
-            raise ConfregError(f"policy must give {n_controls} values for one state; it gave shape {action.shape}.")
-        feedback = Program([state], [action.reshape([n_controls])])
+    feedback = _feedback(policy, d, n_controls) if policy else None
     if process_sd is not None:
         process_sd = as_floats(process_sd).ravel()
         if len(process_sd) not in (1, d) or not (np.isfinite(process_sd) & (process_sd >= 0)).all():
             raise ConfregError(f"process_sd must be one sd, or {d}, from 0 up; got {process_sd}.")
     first = Program([], [start.reshape((transition.lags, d))])
     outputs = combine_outputs(variables)
-    return GPSimulator(outputs, transition, observation, first, steps, controls.astype(float), feedback, process_sd)
+    return GPSimulator(outputs, transition, observation, observed, first, steps, controls, feedback, process_sd)

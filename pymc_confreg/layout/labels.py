@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ConfregError, ModelError, listing
@@ -90,3 +91,14 @@ def is_time_like(dim: str, labels: pd.Index) -> bool:
 
 def _is_dated(labels: pd.Index) -> bool:
     return labels.dtype.kind in "mM" or isinstance(labels, pd.PeriodIndex)
+
+
+def from_long_form(series: pd.Series) -> xr.DataArray:
+    """Make a dimension of each level of a MultiIndex. Text labels keep their order; an unnamed level counts paths."""
+    if not series.index.is_unique:
+        repeated = series.index[series.index.duplicated()]
+        raise ConfregError(f"The labels of the Series repeat ({listing(repeated)}). Give each once.")
+    spare = ("sample" if i == 0 else f"sample_{i}" for i in range(series.index.nlevels))
+    series = series.rename_axis([name or next(spare) for name in series.index.names])
+    levels = {name: series.index.unique(name) for name in series.index.names}
+    return series.to_xarray().reindex({name: seen for name, seen in levels.items() if seen.inferred_type == "string"})

@@ -10,7 +10,7 @@ import xarray as xr
 from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.errors import ConfregError, listing
 from pymc_confreg.layout.cells import Layout
-from pymc_confreg.layout.labels import as_index, positions
+from pymc_confreg.layout.labels import as_index, from_long_form, positions
 
 
 def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array, xr.DataArray]:
@@ -102,7 +102,9 @@ def _by_variable(layout: Layout, paths: Any) -> Mapping[Any, Any]:
 def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
     dims, shape = layout.dims(name), layout.shapes[name]
     if isinstance(path, pd.Series | pd.DataFrame):
-        path = _from_pandas(layout, name, path)
+        given, path = path.size, _from_pandas(layout, name, path)
+        if path.size > given and not partial:
+            raise ConfregError(f"{name!r} lacks {path.size - given:,} rows. Give every label, or pass partial=True.")
     if isinstance(path, xr.DataArray):
         path = path.expand_dims([dim for dim in dims if dim in path.coords and dim not in path.dims])
         if not set(dims) <= set(path.dims):
@@ -122,10 +124,12 @@ def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
 def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> xr.DataArray:
     """Give each axis the dimension that has its name or its labels."""
     free = sorted(layout.dims(name), key=lambda dim: dim != layout.time_dim(name))
-    if table.ndim == 1 and table.index.nlevels > 1 and (len(free) > 1 or {*free} & {*table.index.names}):
-        # Long form: one level of the index for each dimension.
-        is_named = {*free} <= {*table.index.names} and all(table.index.names)
-        return table.to_xarray() if is_named else _from_pandas(layout, name, table.unstack())
+    if (
+        table.ndim == 1
+        and table.index.nlevels > 1
+        and not any(layout.labels(d).isin(table.index.to_flat_index()).any() for d in free)
+    ):
+        return from_long_form(table) if {*free} <= {*table.index.names} else _from_pandas(layout, name, table.unstack())
     axes = [as_index(axis) for axis in table.axes]
     dims: list[Any] = [axis.name if axis.name in free else None for axis in table.axes]
     # pandas' own numbering, 0, 1, 2, ..., is no label.

@@ -20,7 +20,7 @@ from pymc_confreg.draws import (
 )
 from pymc_confreg.errors import ConfregError, ModelError, listing
 from pymc_confreg.layout.cells import Layout, output
-from pymc_confreg.layout.labels import as_index, is_time_like
+from pymc_confreg.layout.labels import as_index, from_long_form, is_time_like
 from pymc_confreg.simulators.protocol import Simulator
 
 _STORED_GROUPS = ("predictions", "posterior_predictive", "posterior")
@@ -144,8 +144,8 @@ def _stored_group(paths: Any, names: list[str]) -> tuple[str | None, xr.Dataset]
 def _labelled(name: str, values: Any) -> xr.DataArray:
     if isinstance(values, xr.DataArray):
         return values
-    if isinstance(values, pd.Series) and values.index.nlevels > 1 and all(values.index.names):
-        return values.to_xarray()
+    if isinstance(values, pd.Series) and values.index.nlevels > 1:
+        return from_long_form(values)
     if isinstance(values, pd.DataFrame):
         dims = [axis.name or default for axis, default in zip(values.axes, ("path", "step"), strict=True)]
         dims = ["time", "sample"] if isinstance(values.index, pd.DatetimeIndex | pd.PeriodIndex) else dims
