@@ -14,10 +14,11 @@ type Names = Sequence[Any]
 
 def as_rows(values: Any, name: str) -> Array:
     """Read data as (point, column)."""
-    try:
-        rows = values.to_numpy(dtype=float, na_value=np.nan) if hasattr(values, "iloc") else as_floats(values)
-    except (TypeError, ValueError) as error:
-        raise ConfregError(f"{name} must hold only numbers ({error}). Move dates to the index.") from error
+    if isinstance(values, pd.DataFrame) and (
+        others := [column for column, kind in values.infer_objects().dtypes.items() if kind.kind not in "biuf"]
+    ):
+        raise ConfregError(f"{name} must hold only numbers, unlike {listing(others)}. Move dates to the index.")
+    rows = values.to_numpy(dtype=float, na_value=np.nan) if hasattr(values, "iloc") else as_floats(values)
     if rows.ndim not in (1, 2) or np.isinf(rows).any():
         raise ConfregError(f"{name} must be finite numbers, shaped (points,) or (points, columns); got {rows.shape}.")
     return np.array(rows if rows.ndim == 2 else rows[:, None])

@@ -124,11 +124,7 @@ def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
 def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> xr.DataArray:
     """Give each axis the dimension that has its name or its labels."""
     free = sorted(layout.dims(name), key=lambda dim: dim != layout.time_dim(name))
-    if (
-        table.ndim == 1
-        and table.index.nlevels > 1
-        and not any(layout.labels(d).isin(table.index.to_flat_index()).any() for d in free)
-    ):
+    if table.ndim == 1 and table.index.nlevels > 1 and not any(table.index[0] in {*layout.labels(d)} for d in free):
         return from_long_form(table) if {*free} <= {*table.index.names} else _from_pandas(layout, name, table.unstack())
     axes = [as_index(axis) for axis in table.axes]
     dims: list[Any] = [axis.name if axis.name in free else None for axis in table.axes]
