@@ -69,5 +69,5 @@ if __name__ == "__main__":
         region = family(cr.Design.clean(values, Layout(long_walk.outputs), 0.05))
         shaped = time.perf_counter()
         for _ in range(50):
-            region.scores(block)
+            region.largest_scores(block, np.zeros(len(block), dtype=int), 1)
         print(f"{name:12}{shaped - began:6.2f}{50e-6 * block.size / (time.perf_counter() - shaped):8.0f}")

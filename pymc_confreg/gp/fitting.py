@@ -48,7 +48,7 @@ def fit(
     kernel, mean, inducing
         As for :class:`GaussianProcess`. With ``inducing``, hyperparameters are fitted on 1,500 random pairs.
     method : {"mixture", "mcmc", "ml"}
-        ``"mixture"`` finds the hyperparameters of maximum likelihood, and 32 draws that stand for their posterior;
+        ``"mixture"`` finds the hyperparameters of maximum likelihood, and 32 draws that stand for their uncertainty;
         each trajectory takes one. ``"mcmc"`` samples them in PyMC instead. ``"ml"`` takes the maximum as given,
         which makes regions too narrow.
     lags, input_lags : int
@@ -114,7 +114,7 @@ def fit(
             thetas = [hyperparameters.representative(*pair, count, rng) for pair in zip(data, best, strict=True)]
         gp = GaussianProcess(x, y, **natural(best), **options)
         gp.tables = natural(np.stack(thetas, axis=1))
-        gp.assumptions = (f"{count} draws, taken as given, stand for the posterior of the GP's hyperparameters.",)
+        gp.assumptions = (f"{count} draws, taken as given, stand for the uncertainty of the GP's hyperparameters.",)
     gp.lags, gp.input_lags, gp.output_names = lags, input_lags, outputs
     gp.input_names = (states or [None] * y.shape[1]) + controls
     return gp

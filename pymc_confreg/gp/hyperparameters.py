@@ -16,6 +16,8 @@ _SEARCH_POINTS = 250
 _RESAMPLED_UP_TO = 200
 _PROPOSALS = 250
 _FAILED = 1e10
+# A few draws miss the posterior's tails. Tempering the likelihood spreads them enough to hold the level (docs/gp.md).
+_POWER = 2 / 3
 
 
 class Data(NamedTuple):
@@ -83,7 +85,7 @@ def maximise(data: Data, restarts: int, rng: np.random.Generator) -> Array:
 
 
 def representative(data: Data, best: Array, count: int, rng: np.random.Generator) -> Array:
-    """Draw ``count`` values that stand for the posterior.
+    """Draw ``count`` values that stand for the posterior, spread a fifth wider.
 
     They come from its Laplace approximation. With few pairs, where that is poor and the likelihood is cheap,
     importance resampling corrects it. With many, draws are only pulled back from where it is wrong.
@@ -93,7 +95,7 @@ def representative(data: Data, best: Array, count: int, rng: np.random.Generator
     def loss(theta: Array) -> tuple[float, Array]:
         value, gradient = likelihood.log_marginal(theta, *data)
         z = (theta - center) / spread
-        return min(z @ z / 2 - value, 1e15), z / spread - gradient
+        return min(z @ z / 2 - _POWER * value, 1e15), z / spread - _POWER * gradient
 
     mode = _descend(loss, best, None, len(data.y)).x
     lowest, slope = loss(mode)
