@@ -37,17 +37,19 @@ def count(simulator, n, **options):
     return cr.certify(simulator, cr.Band(-9, 9), n_samples=n, **QUIET, **options)
 
 
-def peak_megabytes(n):
-    count(known_ar(), n)
+def peak_megabytes(make, n):
+    count(make(100, 1), n)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
 if __name__ == "__main__":
     from distributed import Client
 
-    for n in (10**6, 10**8):
+    for make, n in ((known_ar, 10**6), (known_ar, 10**8), (gp, 10**4), (gp, 10**6)):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            print(f"Peak memory for {n:,} trajectories: {pool.submit(peak_megabytes, n).result()} MB")
+            print(
+                f"Peak memory of {make.__name__}, {n:,} trajectories: {pool.submit(peak_megabytes, make, n).result()} MB"
+            )
     print(f"A region with δ = 1e-6: {seconds(lambda: cr.confidence_region(known_ar(), prob=1 - 1e-6, **QUIET)):.1f} s")
 
     rows = {}
