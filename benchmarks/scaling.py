@@ -47,9 +47,8 @@ if __name__ == "__main__":
 
     for make, n in ((known_ar, 10**6), (known_ar, 10**8), (gp, 10**4), (gp, 10**6)):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            print(
-                f"Peak memory of {make.__name__}, {n:,} trajectories: {pool.submit(peak_megabytes, make, n).result()} MB"
-            )
+            peak = pool.submit(peak_megabytes, make, n).result()
+            print(f"Peak memory of {make.__name__}, {n:,} trajectories: {peak} MB")
     print(f"A region with δ = 1e-6: {seconds(lambda: cr.confidence_region(known_ar(), prob=1 - 1e-6, **QUIET)):.1f} s")
 
     rows = {}
