@@ -45,7 +45,7 @@ def peak_megabytes(make, n):
 if __name__ == "__main__":
     from distributed import Client
 
-    for make, n in ((known_ar, 10**6), (known_ar, 10**8), (gp, 10**4), (gp, 10**6)):
+    for make, n in ((known_ar, 10**6), (known_ar, 10**8), (gp, 10**4), (gp, 300_000)):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             peak = pool.submit(peak_megabytes, make, n).result()
             print(f"Peak memory of {make.__name__}, {n:,} trajectories: {peak} MB")
