@@ -70,6 +70,10 @@ class _Decoder:
         """Yield ``then(log_lik, P, first)`` for stacks of sequences."""
         return per_draw(self.values, self.n_draws, lambda *piece: then(*as_stack(*piece)))
 
+    def stacks(self) -> Iterator[tuple[Array, ...]]:
+        """Yield the inputs themselves."""
+        return self.inputs(lambda *arrays: arrays)
+
     def laws(self, log_lik: Array, P: Array, first: Array) -> tuple[Array, Array, Array]:
         """Return the log-likelihood, and the filtered and smoothed laws, with draws first."""
         total, smoothed, _, _, filtered = recursions.forward_backward(log_lik, P, first)
@@ -158,7 +162,7 @@ def likeliest_path(idata: Any, model: pm.Model | None = None, var_name: str | No
     """
     decoder = _aligned_decoder(idata, model, var_name)
     n_sequences, sums = int(np.prod(decoder.shape[:-1])), [0.0] * 3
-    for log_lik, P, first in decoder.inputs(lambda *arrays: arrays):
+    for log_lik, P, first in decoder.stacks():
         with np.errstate(divide="ignore"):
             logs = (x.reshape(-1, n_sequences, *x.shape[1:]).sum(axis=0) for x in (log_lik, np.log(P), np.log(first)))
             sums = [before + now for before, now in zip(sums, logs, strict=True)]
@@ -193,7 +197,7 @@ def sample_paths(
     rng = np.random.default_rng(read_seed(random_seed))
     paths = [
         recursions.sample_backward(log_lik, P, first, rng.gumbel(size=log_lik.shape))
-        for inputs in decoder.inputs(lambda *arrays: arrays)
+        for inputs in decoder.stacks()
         for log_lik, P, first in zip(*inputs, strict=True)
     ]
     return decoder.label(np.reshape(paths, (-1, *decoder.shape)), by_draw=True).rename("state")

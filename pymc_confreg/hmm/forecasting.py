@@ -185,7 +185,7 @@ def from_state(
     variable, posterior = find_variable(model, var_name), read_posterior(idata)
     posterior = posterior if posterior is None else aligned_draws(variable.owner.op, variable, model, posterior)
     bound = BoundModel(model, posterior, (), keep_observed=True)
-    (matrices, _, emission) = variable.owner.inputs[:3]
+    matrices, _, emission = variable.owner.inputs[:3]
     P, name = bound.lower(matrices), variable.name
     *batch, _, n_states = bound.lower(emission).shape[: matrices.ndim - 1]
     if check_count("state", state, least=0) >= n_states:

@@ -27,10 +27,8 @@ def smallest(design: Design) -> Region:
         total = 0.0
         for fit, judge in (halves, halves[::-1]):
             region = shape(fit)
-            total += (
-                log_size(region.at(judge.threshold(region, max(judge.delta, judge.tail / 5))).widths(), layout).mean()
-                / 2
-            )
+            threshold = judge.threshold(region, max(judge.delta, judge.tail / 5))
+            total += log_size(region.at(threshold).widths(), layout).mean() / 2
         return total + _MARGIN * (shape is not bands.optimised)
 
     return (min([bands.optimised, *rivals], key=size) if design.side == "both" else bands.optimised)(design)
