@@ -18,7 +18,9 @@ def botorch_paths(gp, x0, steps, n):
     paths = []
     for i in range(gp.n_outputs):
         kernel = kernels.ScaleKernel(
-            (kernels.RBFKernel if gp.kernel == "se" else kernels.MaternKernel)(ard_num_dims=gp.n_inputs)
+            (kernels.RBFKernel if gp.kernel == "se" else kernels.MaternKernel)(
+                ard_num_dims=gp.n_inputs
+            )
         ).double()
         kernel.base_kernel.lengthscale = torch.tensor(gp.lengthscale[i])
         kernel.outputscale = gp.amplitude[i] ** 2
@@ -45,7 +47,9 @@ def numpy_paths(gp, x0, steps, n):
     rng, x, states = np.random.default_rng(0), np.tile(x0, (n, 1)), []
     for i in range(gp.n_outputs):
         z = gp.x / gp.lengthscale[i]
-        gram = np.exp(-cdist(z, z, "sqeuclidean") / 2) + (gp.noise_sd[i] / gp.amplitude[i]) ** 2 * np.eye(len(z))
+        gram = np.exp(-cdist(z, z, "sqeuclidean") / 2) + (
+            gp.noise_sd[i] / gp.amplitude[i]
+        ) ** 2 * np.eye(len(z))
         whiten = linalg.solve_triangular(np.linalg.cholesky(gram), np.eye(len(z)), lower=True)
         own = (
             np.zeros((n, steps, len(z))),
@@ -60,18 +64,26 @@ def numpy_paths(gp, x0, steps, n):
             here = visited[:, k] = x / gp.lengthscale[i]
             phi = features[:, k] = np.exp(-cdist(here, z, "sqeuclidean") / 2) @ whiten.T
             cross = (
-                np.exp(-((visited[:, :k] - here[:, None]) ** 2).sum(2) / 2) - (features[:, :k] @ phi[..., None])[..., 0]
+                np.exp(-((visited[:, :k] - here[:, None]) ** 2).sum(2) / 2)
+                - (features[:, :k] @ phi[..., None])[..., 0]
             )
             row = (inverse[:, :k, :k] @ cross[..., None])[..., 0]
             sd = np.sqrt((1 - (phi**2).sum(1) - (row**2).sum(1)).clip(1e-10))
-            inverse[:, k, :k], inverse[:, k, k] = (-(row[:, None] @ inverse[:, :k, :k])[:, 0] / sd[:, None], 1 / sd)
-            following.append(phi @ alpha + gp.amplitude[i] * ((row * normals[:, :k]).sum(1) + sd * normals[:, k]))
+            inverse[:, k, :k], inverse[:, k, k] = (
+                -(row[:, None] @ inverse[:, :k, :k])[:, 0] / sd[:, None],
+                1 / sd,
+            )
+            following.append(
+                phi @ alpha + gp.amplitude[i] * ((row * normals[:, :k]).sum(1) + sd * normals[:, k])
+            )
         x = np.column_stack(following)
     return x
 
 
 def beside_peers(gp, x0, steps, n, few):
-    calls = {"ours": lambda: cr.simulate(cr.from_gp(gp, x0=x0, steps=steps, process_sd=0), n, **QUIET)}
+    calls = {
+        "ours": lambda: cr.simulate(cr.from_gp(gp, x0=x0, steps=steps, process_sd=0), n, **QUIET)
+    }
     calls["BoTorch"] = (lambda: botorch_paths(gp, x0, steps, few), n / few)
     if gp.kernel == "se":
         fewer = few if steps <= 100 else 8
@@ -80,7 +92,13 @@ def beside_peers(gp, x0, steps, n, few):
 
 
 @case("from_gp: pendulum, 100 pairs, 100 steps", pairs=100, steps=100, n=10_000)
-@case("from_gp: pendulum, 100 pairs, 100 steps, default mixture", pairs=100, steps=100, n=30_000, method="mixture")
+@case(
+    "from_gp: pendulum, 100 pairs, 100 steps, default mixture",
+    pairs=100,
+    steps=100,
+    n=30_000,
+    method="mixture",
+)
 @case("from_gp: pendulum, 500 pairs, 100 steps", pairs=500, steps=100, n=10_000)
 @case("from_gp: pendulum, 500 pairs, 1,000 steps", pairs=500, steps=1000, n=2000)
 def pendulum_rollouts(pairs, steps, n, method="ml"):
@@ -107,6 +125,11 @@ def fit(pairs, method):
 
     x, y = (table[:: 500 // pairs] for table in pendulum.training_pairs(1))
     peer = GaussianProcessRegressor(
-        kernels.ConstantKernel() * kernels.RBF([1, 1]) + kernels.WhiteKernel(), n_restarts_optimizer=5, random_state=0
+        kernels.ConstantKernel() * kernels.RBF([1, 1]) + kernels.WhiteKernel(),
+        n_restarts_optimizer=5,
+        random_state=0,
     )
-    return {"ours": lambda: cr.gp.fit(x, y, method=method), "scikit-learn": lambda: [peer.fit(x, one) for one in y.T]}
+    return {
+        "ours": lambda: cr.gp.fit(x, y, method=method),
+        "scikit-learn": lambda: [peer.fit(x, one) for one in y.T],
+    }

@@ -1,7 +1,8 @@
 """Does the true trajectory lie in the 95% region? Run: python -m benchmarks.gp_coverage
 
-Each system is x ← x + f(x) with f drawn from a GP prior, on a fine grid, by plain dense algebra. For each training
-set, many systems are drawn that could have produced it, which measures its coverage precisely.
+Each system is x ← x + f(x) with f drawn from a GP prior, on a fine grid, by plain dense algebra.
+For each training set, many systems are drawn that could have produced it, which measures its
+coverage precisely.
 """
 
 import argparse
@@ -20,7 +21,9 @@ GRID, STEPS = np.linspace(-8, 8, 801), 15
 @functools.cache
 def prior(lengthscale):
     """Return the covariance on the grid, and a root of it."""
-    covariance = TRUE["amplitude"] ** 2 * np.exp(-0.5 * (GRID[:, None] - GRID) ** 2 / lengthscale**2)
+    covariance = TRUE["amplitude"] ** 2 * np.exp(
+        -0.5 * (GRID[:, None] - GRID) ** 2 / lengthscale**2
+    )
     variances, axes = np.linalg.eigh(covariance)
     return covariance, (axes * np.sqrt(variances.clip(0)))[:, -round(80 / lengthscale) :]
 
@@ -31,7 +34,9 @@ def problem(n_pairs, lengthscale, rng, n_systems=400):
     at = rng.integers(300, 501, n_pairs)
     functions = rng.normal(size=(n_systems + 1, root.shape[1])) @ root.T
     seen = rng.normal(functions[:, at], TRUE["noise_sd"])
-    gain = np.linalg.solve(covariance[np.ix_(at, at)] + TRUE["noise_sd"] ** 2 * np.eye(n_pairs), covariance[at])
+    gain = np.linalg.solve(
+        covariance[np.ix_(at, at)] + TRUE["noise_sd"] ** 2 * np.eye(n_pairs), covariance[at]
+    )
     paths = np.zeros((n_systems, STEPS + 1))
     for path, f in zip(paths, (functions + (seen[0] - seen) @ gain)[1:], strict=True):
         for k in range(STEPS):
@@ -58,9 +63,15 @@ def coverage(method, n_pairs, seed, lengthscale=1.0):
         gp = cr.gp.fit(x, x_next, mean="identity", method=method, random_seed=seed)
     else:
         gp = cr.gp.GaussianProcess(x, x_next, mean="identity", lengthscale=lengthscale, **TRUE)
-    simulator = redrawing(gp) if method == "redrawn" else cr.from_gp(gp, x0=[0.0], steps=STEPS, process_sd=0)
+    simulator = (
+        redrawing(gp)
+        if method == "redrawn"
+        else cr.from_gp(gp, x0=[0.0], steps=STEPS, process_sd=0)
+    )
     try:
-        result = cr.confidence_region(simulator, n_samples=10_000, random_seed=seed, progressbar=False)
+        result = cr.confidence_region(
+            simulator, n_samples=10_000, random_seed=seed, progressbar=False
+        )
     except cr.NotCertifiableError:
         return np.nan
     return float(result.contains(truths).mean())
@@ -71,15 +82,23 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", type=int, default=200, help="training sets for each row")
     parser.add_argument("--pairs", type=int, nargs="+", default=[20, 200])
-    parser.add_argument("--methods", nargs="+", default=["known", "redrawn", "ml", "mixture", "mcmc"])
-    parser.add_argument("--lengthscale", type=float, default=1.0, help="the true one; inputs span 4")
+    parser.add_argument(
+        "--methods", nargs="+", default=["known", "redrawn", "ml", "mixture", "mcmc"]
+    )
+    parser.add_argument(
+        "--lengthscale", type=float, default=1.0, help="the true one; inputs span 4"
+    )
     arguments = parser.parse_args()
     for method in arguments.methods:
         for n_pairs in arguments.pairs:
             shares = pd.Series(
-                [coverage(method, n_pairs, seed, arguments.lengthscale) for seed in range(arguments.sets)]
+                [
+                    coverage(method, n_pairs, seed, arguments.lengthscale)
+                    for seed in range(arguments.sets)
+                ]
             )
             print(
-                f"{method:8}{n_pairs:4} pairs: {shares.mean():.3f} ± {shares.sem():.3f}, {shares.isna().sum()} refused",
+                f"{method:8}{n_pairs:4} pairs: {shares.mean():.3f} ± {shares.sem():.3f}, "
+                f"{shares.isna().sum()} refused",
                 flush=True,
             )

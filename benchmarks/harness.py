@@ -24,7 +24,8 @@ logging.getLogger("pymc").addFilter(lambda record: False)
 def case(name, **arguments):
     """Register a function that returns ``{"ours": call, peer: call, ...}``.
 
-    A peer may be ``(call, factor)`` if it does 1/factor of the work, because all of it would take too long.
+    A peer may be ``(call, factor)`` if it does 1/factor of the work, because all of it would take
+    too long.
     """
 
     def register(build):
@@ -50,11 +51,18 @@ def best(call, budget=1.5):
 def on_threads(block, n, size, threads):
     """Run ``block(rng, size)`` over n trajectories, as a careful NumPy user would."""
     with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(lambda i: block(np.random.Generator(np.random.SFC64(i)), size), range(n // size)))
+        return sum(
+            pool.map(
+                lambda i: block(np.random.Generator(np.random.SFC64(i)), size), range(n // size)
+            )
+        )
 
 
 def numpy_peers(block, n, size=10_000):
-    return {f"NumPy, {threads} thread(s)": lambda t=threads: on_threads(block, n, size, t) for threads in (1, 2)}
+    return {
+        f"NumPy, {threads} thread(s)": lambda t=threads: on_threads(block, n, size, t)
+        for threads in (1, 2)
+    }
 
 
 def draws(chains=4, length=1000, **variables):
@@ -79,7 +87,11 @@ def measure(name, first_only):
     row = {"first": seconds(ours)}
     if first_only:
         return row
-    row |= {"warm": best(ours), "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, "peers": {}}
+    row |= {
+        "warm": best(ours),
+        "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        "peers": {},
+    }
     for peer, entry in calls.items():
         call, factor = entry if isinstance(entry, tuple) else (entry, 1)
         first, warm = seconds(call), best(call)
@@ -98,8 +110,12 @@ def in_new_process(name, *flags, **environment):
 
 def main():
     parser = argparse.ArgumentParser(description="Time every entry point beside its peers.")
-    parser.add_argument("only", nargs="*", default=[""], help="run the cases whose name has one of these texts")
-    parser.add_argument("--cold", action="store_true", help="also time the first call with empty compile caches")
+    parser.add_argument(
+        "only", nargs="*", default=[""], help="run the cases whose name has one of these texts"
+    )
+    parser.add_argument(
+        "--cold", action="store_true", help="also time the first call with empty compile caches"
+    )
     parser.add_argument("--child", help=argparse.SUPPRESS)
     parser.add_argument("--first-only", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -118,10 +134,17 @@ def main():
                 caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
                 row["cold"] = in_new_process(name, "--first-only", **caches)["first"]
         peers = row.pop("peers")
-        ratios = {peer: round(took / row["warm"], 1) for peer, took in sorted(peers.items(), key=lambda item: item[1])}
+        ratios = {
+            peer: round(took / row["warm"], 1)
+            for peer, took in sorted(peers.items(), key=lambda item: item[1])
+        }
         rows[name] = row | {"ratio": min(ratios.values(), default=np.nan), "peers": ratios}
         print(name, rows[name], file=sys.stderr, flush=True)
-    print(pd.DataFrame.from_dict(rows, orient="index").sort_values("ratio").to_string(float_format="{:.3g}".format))
+    print(
+        pd.DataFrame.from_dict(rows, orient="index")
+        .sort_values("ratio")
+        .to_string(float_format="{:.3g}".format)
+    )
 
 
 def one_core():

@@ -16,7 +16,12 @@ def normal_model(y, k, by_scan):
     with pm.Model() as model:
         P, sigma = pm.Dirichlet("P", np.ones((k, k))), pm.HalfNormal("sigma", initval=0.5)
         mu = pm.Normal(
-            "mu", 0, 10, shape=k, transform=pm.distributions.transforms.ordered, initval=np.linspace(-3, 5, k)
+            "mu",
+            0,
+            10,
+            shape=k,
+            transform=pm.distributions.transforms.ordered,
+            initval=np.linspace(-3, 5, k),
         )
         if not by_scan:
             cr.HiddenMarkov("y", P, pm.Normal.dist(mu, sigma), observed=y)
@@ -26,8 +31,12 @@ def normal_model(y, k, by_scan):
         top = log_lik.max(axis=1, keepdims=True)
         likelihoods = pt.exp(log_lik - top)
         step = lambda row, alpha, P: row * pt.dot(alpha, P) / alpha.sum()
-        alpha = pytensor.scan(step, [likelihoods[1:]], [likelihoods[0] / k], [P], return_updates=False)
-        pm.Potential("y", top.sum() + pt.log(likelihoods[0].mean()) + pt.log(alpha.sum(axis=1)).sum())
+        alpha = pytensor.scan(
+            step, [likelihoods[1:]], [likelihoods[0] / k], [P], return_updates=False
+        )
+        pm.Potential(
+            "y", top.sum() + pt.log(likelihoods[0].mean()) + pt.log(alpha.sum(axis=1)).sum()
+        )
     return model
 
 
@@ -43,7 +52,9 @@ def gradient(k, n):
         model = normal_model(y, k, by_scan)
         function = model.logp_dlogp_function(ravel_inputs=True)
         function.set_extra_values({})
-        return functools.partial(function, pm.blocking.DictToArrayBijection.map(model.initial_point()).data)
+        return functools.partial(
+            function, pm.blocking.DictToArrayBijection.map(model.initial_point()).data
+        )
 
     @functools.cache
     def dynamax():
@@ -52,13 +63,19 @@ def gradient(k, n):
 
         def logp(logits, mu, sigma):
             log_lik = jax.scipy.stats.norm.logpdf(y[:, None], mu, sigma)
-            return hmm_filter(jax.numpy.ones(k) / k, jax.nn.softmax(logits), log_lik).marginal_loglik
+            return hmm_filter(
+                jax.numpy.ones(k) / k, jax.nn.softmax(logits), log_lik
+            ).marginal_loglik
 
         function = jax.jit(jax.value_and_grad(logp, (0, 1, 2)))
         point = jax.device_put((np.zeros((k, k)), np.linspace(-3, 5, k), 0.5))
         return lambda: jax.block_until_ready(function(*point))
 
-    calls = {"ours": lambda: compiled(False)(), "scan": lambda: compiled(True)(), "dynamax": lambda: dynamax()()}
+    calls = {
+        "ours": lambda: compiled(False)(),
+        "scan": lambda: compiled(True)(),
+        "dynamax": lambda: dynamax()(),
+    }
     return {name: repeated(call, times) for name, call in calls.items()}
 
 
@@ -71,11 +88,19 @@ def effective_draws():
 
     def sampler(by_scan):
         compiled = nutpie.compile_pymc_model(normal_model(y, 5, by_scan), jitter_rvs=set())
-        return lambda: nutpie.sample(compiled, chains=2, draws=500, tune=300, seed=0, progress_bar=False)
+        return lambda: nutpie.sample(
+            compiled, chains=2, draws=500, tune=300, seed=0, progress_bar=False
+        )
 
     ours, theirs = sampler(False), sampler(True)
     own, other = (
-        float(arviz_stats.ess(run(), var_names=["mu", "P", "sigma"]).to_dataset().min().to_dataarray().min())
+        float(
+            arviz_stats.ess(run(), var_names=["mu", "P", "sigma"])
+            .to_dataset()
+            .min()
+            .to_dataarray()
+            .min()
+        )
         for run in (ours, theirs)
     )
     note(f"smallest ESS {own:.0f}, scan {other:.0f}")
@@ -86,7 +111,11 @@ def effective_draws():
 def fit():
     y = paper_hmm.training_data(0)
     by_scan = lambda: pm.sample(
-        model=normal_model(y, 5, True), chains=4, nuts_sampler="nutpie", compile_kwargs={"jitter_rvs": set()}, **QUIET
+        model=normal_model(y, 5, True),
+        chains=4,
+        nuts_sampler="nutpie",
+        compile_kwargs={"jitter_rvs": set()},
+        **QUIET,
     )
     return {"ours": lambda: cr.hmm.fit(y, 5, **QUIET), "scan": by_scan}
 
@@ -104,14 +133,22 @@ def decoding(n):
         from dynamax.hidden_markov_model.inference import hmm_smoother
 
         def laws(mu, sigma, P):
-            out = hmm_smoother(jax.numpy.ones(5) / 5, P, jax.scipy.stats.norm.logpdf(y[:, None], mu, sigma))
+            out = hmm_smoother(
+                jax.numpy.ones(5) / 5, P, jax.scipy.stats.norm.logpdf(y[:, None], mu, sigma)
+            )
             return out.filtered_probs, out.smoothed_probs
 
         total = jax.jit(lambda *block: [law.sum(0) for law in jax.vmap(laws)(*block)])
-        tables = [posterior[name].values.reshape(40, 100, *posterior[name].shape[2:]) for name in ("mu", "sigma", "P")]
+        tables = [
+            posterior[name].values.reshape(40, 100, *posterior[name].shape[2:])
+            for name in ("mu", "sigma", "P")
+        ]
         return lambda: jax.block_until_ready([total(*block) for block in zip(*tables, strict=True)])
 
-    return {"ours": lambda: cr.hmm.state_probabilities(posterior, model), "dynamax": lambda: dynamax()()}
+    return {
+        "ours": lambda: cr.hmm.state_probabilities(posterior, model),
+        "dynamax": lambda: dynamax()(),
+    }
 
 
 @case("certify: HMM rollouts, 100 steps, 300,000 paths")
@@ -135,14 +172,26 @@ def rollouts(n=300_000, steps=100):
             def step(carry, key):
                 a, b = jax.random.split(key)
                 state = (running[index, carry[0]] <= jax.random.uniform(a, (size, 1))).sum(1)
-                return (state, carry[1] | (abs(mu[index, state] + sigma[index] * jax.random.normal(b, size)) > 6)), None
+                return (
+                    state,
+                    carry[1]
+                    | (abs(mu[index, state] + sigma[index] * jax.random.normal(b, size)) > 6),
+                ), None
 
-            return jax.lax.scan(step, (index * 0, index < 0), jax.random.split(key, steps))[0][1].sum()
+            return jax.lax.scan(step, (index * 0, index < 0), jax.random.split(key, steps))[0][
+                1
+            ].sum()
 
-        return lambda: int(sum(block(key) for key in jax.random.split(jax.random.key(0), n // 50_000)))
+        return lambda: int(
+            sum(block(key) for key in jax.random.split(jax.random.key(0), n // 50_000))
+        )
 
     ours = lambda: cr.certify(
-        cr.from_pymc(posterior, model, "y", steps=steps), cr.Band(-6, 6), given="draws", n_samples=n, **QUIET
+        cr.from_pymc(posterior, model, "y", steps=steps),
+        cr.Band(-6, 6),
+        given="draws",
+        n_samples=n,
+        **QUIET,
     )
     return {"ours": ours, "JAX": lambda: in_jax()()}
 
@@ -150,6 +199,8 @@ def rollouts(n=300_000, steps=100):
 if __name__ == "__main__":
     found = 0
     for seed in range(20):
-        idata, _ = cr.hmm.fit(paper_hmm.training_data(seed), 5, random_seed=seed, draws=200, progressbar=False)
+        idata, _ = cr.hmm.fit(
+            paper_hmm.training_data(seed), 5, random_seed=seed, draws=200, progressbar=False
+        )
         found += bool((abs(idata.posterior["mu"].mean("draw") - paper_hmm.MEANS) < 0.3).all())
     print(f"Every chain is in the right mode for {found} of 20 seeds")

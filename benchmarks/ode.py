@@ -18,7 +18,10 @@ def lorenz(y, t, p):
     return (y[(i + 1) % 8] - y[i - 2]) * y[i - 1] - y + 8
 
 
-PROBLEMS = {2: (ode_problems.lotka_volterra, np.array([5.0, 5])), 8: (lorenz, 8 + np.sin(np.arange(8.0)))}
+PROBLEMS = {
+    2: (ode_problems.lotka_volterra, np.array([5.0, 5])),
+    8: (lorenz, 8 + np.sin(np.arange(8.0))),
+}
 
 
 def probdiffeq_solver(f, times, strategy, rtol=None):
@@ -26,12 +29,16 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
     from probdiffeq import ivpsolve
     from probdiffeq import probdiffeq as pdq
 
-    field = pdq.ode(lambda y, /, *, t: jax.numpy.array(f(y, t, None)), jacobian=pdq.jacobian_materialize())
+    field = pdq.ode(
+        lambda y, /, *, t: jax.numpy.array(f(y, t, None)), jacobian=pdq.jacobian_materialize()
+    )
     model = pdq.state_space_model_dense()
     constraint, strategy = model.constraint_ode_ts1(field), getattr(pdq, f"strategy_{strategy}")()
 
     def solve(y0):
-        prior = model.prior_wiener_integrated(pdq.jetexpand_ode_unroll(num=3)(field, (y0,), t=0.0)[0])
+        prior = model.prior_wiener_integrated(
+            pdq.jetexpand_ode_unroll(num=3)(field, (y0,), t=0.0)[0]
+        )
         if rtol:
             solver = pdq.solver_dynamic(strategy=strategy, constraint=constraint)
             error = pdq.error_residual_std(constraint=constraint)
@@ -39,7 +46,9 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
                 prior, save_at=times, rtol=rtol, atol=rtol / 1000
             )
         else:
-            solver = pdq.solver_mle(strategy=strategy, constraint=constraint, correct_asymptotic_underconfidence=False)
+            solver = pdq.solver_mle(
+                strategy=strategy, constraint=constraint, correct_asymptotic_underconfidence=False
+            )
             out = ivpsolve.solve_fixed_grid(solver=solver)(prior, grid=times)
         return out.u.mean[0], out.u.std[0]
 
@@ -88,12 +97,21 @@ def filter_alone(d):
 
     one_core()
     (f, y0), times, few = PROBLEMS[d], np.linspace(0, 2, 201), {2: 256, 8: 32}[d]
-    own = problem.Problem(UserCode(None), f, y0, times, 0, {}, problem.Solver(3, 0.01, None, 1, 1, "ek1", None))
-    taylor, parameters = (np.repeat(value.probe.reshape(-1, 1), lanes.WIDTH, axis=1) for value in own.inputs)
+    own = problem.Problem(
+        UserCode(None), f, y0, times, 0, {}, problem.Solver(3, 0.01, None, 1, 1, "ek1", None)
+    )
+    taylor, parameters = (
+        np.repeat(value.probe.reshape(-1, 1), lanes.WIDTH, axis=1) for value in own.inputs
+    )
     record = forward.new_record(201, 3, d)
     peer = functools.cache(lambda: probdiffeq_solver(f, times, "filter"))
     tile = lambda: forward.run_filter(
-        own.filter.step.c_function.address, taylor, parameters, prior.noise_tables(3)[0], own.filter.settings, record
+        own.filter.step.c_function.address,
+        taylor,
+        parameters,
+        prior.noise_tables(3)[0],
+        own.filter.settings,
+        record,
     )
     return {
         "ours": repeated(tile, 10 * few // lanes.WIDTH),
@@ -107,7 +125,9 @@ def adaptive(n=4000, few=32):
     (f, y0), times = PROBLEMS[2], np.linspace(0, 2, 21)
     posterior = draws(y0=(y0, 0.1))
     starts = posterior["y0"].values[0, :few]
-    exact = solve_ivp(lambda t, y: f(y, t, None), (0, 2), starts[0], "DOP853", times, rtol=1e-13, atol=1e-13).y.T
+    exact = solve_ivp(
+        lambda t, y: f(y, t, None), (0, 2), starts[0], "DOP853", times, rtol=1e-13, atol=1e-13
+    ).y.T
 
     @functools.cache
     def peer():
@@ -131,9 +151,17 @@ def gradient(repeats=2000):
     names = list(predator_prey.TRUE)
     times = np.arange(21.0)
     point = np.array([34, 6, *predator_prey.TRUE.values()])
-    rates = lambda y, t, theta: predator_prey.rates(y, t, {name: theta[i] for i, name in enumerate(names)})
+    rates = lambda y, t, theta: predator_prey.rates(
+        y, t, {name: theta[i] for i, name in enumerate(names)}
+    )
     exact = solve_ivp(
-        lambda t, y: rates(y, t, point[2:]), (0, 20), point[:2], "DOP853", times, rtol=1e-13, atol=1e-13
+        lambda t, y: rates(y, t, point[2:]),
+        (0, 20),
+        point[:2],
+        "DOP853",
+        times,
+        rtol=1e-13,
+        atol=1e-13,
     ).y.T
 
     @functools.cache
@@ -141,12 +169,22 @@ def gradient(repeats=2000):
         theta = pt.vector(shape=(6,))
         if own:
             y = cr.ode.solve(
-                lambda y, t, p: rates(y, t, p["theta"]), y0=theta[:2], times=times, params={"theta": theta[2:]}
+                lambda y, t, p: rates(y, t, p["theta"]),
+                y0=theta[:2],
+                times=times,
+                params={"theta": theta[2:]},
             )
         else:
-            y = pm.ode.DifferentialEquation(rates, times[1:], n_states=2, n_theta=4)(y0=theta[:2], theta=theta[2:])
-        function = pytensor.function([theta], [y, pytensor.grad(pt.log(y).sum(), theta)], trust_input=True)
-        note(f"{'our' if own else 'PyMC'} error {abs(function(point)[0][-20:] / exact[1:] - 1).max():.1e}")
+            y = pm.ode.DifferentialEquation(rates, times[1:], n_states=2, n_theta=4)(
+                y0=theta[:2], theta=theta[2:]
+            )
+        function = pytensor.function(
+            [theta], [y, pytensor.grad(pt.log(y).sum(), theta)], trust_input=True
+        )
+        note(
+            f"{'our' if own else 'PyMC'} error "
+            f"{abs(function(point)[0][-20:] / exact[1:] - 1).max():.1e}"
+        )
         return function
 
     @functools.cache
@@ -164,10 +202,14 @@ def gradient(repeats=2000):
                 "adjoint": getattr(diffrax, adjoint)(),
                 "max_steps": 256,
             }
-            y = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 20, None, theta[:2], theta[2:], **options).ys
+            y = diffrax.diffeqsolve(
+                term, diffrax.Tsit5(), 0, 20, None, theta[:2], theta[2:], **options
+            ).ys
             return jax.numpy.log(y).sum(), y
 
-        function = jax.jit((jax.jacfwd if adjoint == "ForwardMode" else jax.grad)(loss, has_aux=True))
+        function = jax.jit(
+            (jax.jacfwd if adjoint == "ForwardMode" else jax.grad)(loss, has_aux=True)
+        )
         start = jax.device_put(point)
         note(f"diffrax error {abs(function(start)[1] / exact - 1).max():.1e}")
         return lambda: jax.block_until_ready(function(start))
@@ -185,7 +227,11 @@ def gradient(repeats=2000):
 def accurate_solves(problem, n=20_000):
     """Solve at fresh draws with SciPy, all as one system."""
     rng, times, names = np.random.default_rng(1), problem["times"], list(problem.get("params", ()))
-    inputs = pm.draw([pt.atleast_1d(pt.as_tensor(problem["y0"])), *(problem["params"][name] for name in names)], n, rng)
+    inputs = pm.draw(
+        [pt.atleast_1d(pt.as_tensor(problem["y0"])), *(problem["params"][name] for name in names)],
+        n,
+        rng,
+    )
     starts, params = inputs[0].T.astype(float), dict(zip(names, inputs[1:], strict=True))
     rates = lambda t, y: np.ravel(problem["f"](y.reshape(starts.shape), t, params))
     return (
@@ -204,7 +250,9 @@ if __name__ == "__main__":
             "order 1, 20 steps": {"dt": end / 20, "order": 1},
         }.items():
             try:
-                result = cr.confidence_region(cr.from_ode(None, **problem, **options), n_samples=20_000, **QUIET)
+                result = cr.confidence_region(
+                    cr.from_ode(None, **problem, **options), n_samples=20_000, **QUIET
+                )
                 print(f"{name}, {label}: {float(result.contains(exact).mean()):.3f}")
             except cr.NotCertifiableError:
                 print(f"{name}, {label}: refused")

@@ -21,7 +21,12 @@ def counting(make, n):
 
 def predictive(posterior, model, n):
     call = lambda: pm.sample_posterior_predictive(posterior, model, var_names=["y"], **QUIET)
-    return {"sample_posterior_predictive": (call, n / (posterior.sizes["chain"] * posterior.sizes["draw"]))}
+    return {
+        "sample_posterior_predictive": (
+            call,
+            n / (posterior.sizes["chain"] * posterior.sizes["draw"]),
+        )
+    }
 
 
 def stepping(posterior, start, step, steps):
@@ -44,12 +49,21 @@ def stepping(posterior, start, step, steps):
 def ar_model(steps=None):
     with pm.Model() as model:
         size = {"observed": PAST} if steps is None else {"steps": steps}
-        pm.AR("y", pm.Normal("rho", shape=2), pm.HalfNormal("s"), init_dist=pm.DiracDelta.dist(PAST[-2:]), **size)
+        pm.AR(
+            "y",
+            pm.Normal("rho", shape=2),
+            pm.HalfNormal("s"),
+            init_dist=pm.DiracDelta.dist(PAST[-2:]),
+            **size,
+        )
     return model
 
 
 AR_DRAWS = draws(rho=([0.6, 0.2], 0.03), s=(1.0, 0.05))
-AR_STEP = lambda x, p, rng, size: (p["rho"][0] * x[0] + p["rho"][1] * x[1] + p["s"] * rng.standard_normal(size), x[0])
+AR_STEP = lambda x, p, rng, size: (
+    p["rho"][0] * x[0] + p["rho"][1] * x[1] + p["s"] * rng.standard_normal(size),
+    x[0],
+)
 
 
 @functools.cache
@@ -70,7 +84,9 @@ def jax_ar(steps):
         start = (a * 0 + PAST[-1], a * 0 + PAST[-2], a > 99)
         return jax.lax.scan(step, start, jax.random.split(key, steps))[0][2].sum()
 
-    return lambda n: int(sum(block(key) for key in jax.random.split(jax.random.key(0), n // 50_000)))
+    return lambda n: int(
+        sum(block(key) for key in jax.random.split(jax.random.key(0), n // 50_000))
+    )
 
 
 @case("certify: pm.AR, 100 steps, 1e6 paths", dynamics=False)
@@ -84,7 +100,9 @@ def ar(dynamics, n=10**6, steps=100):
     start = {"x": PAST[-1], "lag": PAST[-2]}
     if dynamics:
         make = lambda: cr.from_dynamics(AR_DRAWS, transition, x0=start, steps=steps)
-        ours = lambda: cr.certify(make(), LIMITS, var_names="x", given="draws", n_samples=n, **QUIET)
+        ours = lambda: cr.certify(
+            make(), LIMITS, var_names="x", given="draws", n_samples=n, **QUIET
+        )
     else:
         ours = counting(lambda: cr.from_pymc(AR_DRAWS, model, steps=steps), n)
     by_hand = stepping(AR_DRAWS, tuple(start.values()), AR_STEP, steps)
@@ -133,7 +151,10 @@ def built_in(kind, steps):
                 return np.sqrt(variance) * rng.standard_normal(size), variance
 
     by_hand = stepping(posterior, (PAST[-1], 1.0), step, steps)
-    return {"ours": counting(lambda: cr.from_pymc(posterior, model, steps=steps), n), **numpy_peers(by_hand, n)}
+    return {
+        "ours": counting(lambda: cr.from_pymc(posterior, model, steps=steps), n),
+        **numpy_peers(by_hand, n),
+    }
 
 
 @case("certify: from_dynamics, neural network of 8 units, 50 steps")
@@ -151,7 +172,10 @@ def network(n=300_000, steps=50):
 def counts(n=500_000, steps=40):
     posterior = draws(a=(0.6, 0.05))
     ours = counting(
-        lambda: cr.from_dynamics(posterior, lambda x, p: pm.Poisson.dist(1 + p["a"] * x), x0=3, steps=steps), n
+        lambda: cr.from_dynamics(
+            posterior, lambda x, p: pm.Poisson.dist(1 + p["a"] * x), x0=3, steps=steps
+        ),
+        n,
     )
     step = lambda x, p, rng, size: (rng.poisson(1 + p["a"] * x[0], size),)
     return {"ours": ours, **numpy_peers(stepping(posterior, (3,), step, steps), n)}
@@ -162,7 +186,12 @@ def scanned(a, size):
         return pm.Normal.dist(a * pt.sin(x), 0.5, rng=rng, return_next_rng=True)[::-1]
 
     return pytensor.scan(
-        step, None, [pt.ones(()), pt.random.shared_rng(seed=None)], [a], n_steps=100, return_updates=False
+        step,
+        None,
+        [pt.ones(()), pt.random.shared_rng(seed=None)],
+        [a],
+        n_steps=100,
+        return_updates=False,
     )[0]
 
 
@@ -179,14 +208,23 @@ LIKELIHOODS = {
 def regression(likelihood, points, n):
     posterior = draws(length=1000 if points <= 100 else 100, b=(np.ones(5), 0.1))
     with pm.Model() as model:
-        LIKELIHOODS[likelihood](np.random.default_rng(0).normal(0, 0.4, (points, 5)) @ pm.Normal("b", shape=5))
-    return {"ours": counting(lambda: cr.from_pymc(posterior, model, "y"), n), **predictive(posterior, model, n)}
+        LIKELIHOODS[likelihood](
+            np.random.default_rng(0).normal(0, 0.4, (points, 5)) @ pm.Normal("b", shape=5)
+        )
+    return {
+        "ours": counting(lambda: cr.from_pymc(posterior, model, "y"), n),
+        **predictive(posterior, model, n),
+    }
 
 
 for _name in LIKELIHOODS:
-    case(f"certify: from_pymc, {_name}, 100 values", likelihood=_name, points=100, n=300_000)(regression)
+    case(f"certify: from_pymc, {_name}, 100 values", likelihood=_name, points=100, n=300_000)(
+        regression
+    )
 for _name in ("normal", "negative binomial"):
-    case(f"certify: from_pymc, {_name}, 50,000 values", likelihood=_name, points=50_000, n=4000)(regression)
+    case(f"certify: from_pymc, {_name}, 50,000 values", likelihood=_name, points=50_000, n=4000)(
+        regression
+    )
 
 
 @case("confidence_region: panel of 1,000 series, 100 steps, joint", by=None)
@@ -214,4 +252,7 @@ def panel(by):
         return worst.max(axis=1).sum()
 
     ours = lambda: cr.posterior_to_confidence(posterior, model, steps=100, by=by, **QUIET)
-    return {"ours": ours, **{name: (call, 10) for name, call in numpy_peers(block, 2000, 50).items()}}
+    return {
+        "ours": ours,
+        **{name: (call, 10) for name, call in numpy_peers(block, 2000, 50).items()},
+    }

@@ -14,7 +14,9 @@ from models import ode_problems, paper_hmm, pendulum
 
 
 def known_ar(steps=100, series=1):
-    return cr.from_dynamics(None, lambda x, p: pm.Normal.dist(0.8 * x, 1), x0=np.zeros(series), steps=steps)
+    return cr.from_dynamics(
+        None, lambda x, p: pm.Normal.dist(0.8 * x, 1), x0=np.zeros(series), steps=steps
+    )
 
 
 def hmm(steps, series):
@@ -24,13 +26,17 @@ def hmm(steps, series):
 
 
 def gp(steps, series):
-    learned = cr.gp.GaussianProcess(*pendulum.training_pairs(1), lengthscale=[4, 30], amplitude=10, noise_sd=0.05)
+    learned = cr.gp.GaussianProcess(
+        *pendulum.training_pairs(1), lengthscale=[4, 30], amplitude=10, noise_sd=0.05
+    )
     return cr.from_gp(learned, x0=[0, 0], steps=steps, process_sd=0)
 
 
 def ode(steps, series):
     times = 0.01 * np.arange(steps + 1)
-    return cr.from_ode(None, ode_problems.lotka_volterra, y0=pm.Normal.dist([5, 5], 0.3), times=times, dt=0.01)
+    return cr.from_ode(
+        None, ode_problems.lotka_volterra, y0=pm.Normal.dist([5, 5], 0.3), times=times, dt=0.01
+    )
 
 
 def count(simulator, n, **options):
@@ -49,7 +55,10 @@ if __name__ == "__main__":
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             peak = pool.submit(peak_megabytes, make, n).result()
             print(f"Peak memory of {make.__name__}, {n:,} trajectories: {peak} MB")
-    print(f"A region with δ = 1e-6: {seconds(lambda: cr.confidence_region(known_ar(), prob=1 - 1e-6, **QUIET)):.1f} s")
+    print(
+        "A region with δ = 1e-6: "
+        f"{seconds(lambda: cr.confidence_region(known_ar(), prob=1 - 1e-6, **QUIET)):.1f} s"
+    )
 
     rows = {}
     for name, (make, n) in {
@@ -60,17 +69,23 @@ if __name__ == "__main__":
     }.items():
         sizes = {"base": (100, 1, n), "trajectories": (100, 1, 10 * n), "steps": (1000, 1, n)}
         sizes |= {"series": (100, 10, n)} if name in ("dynamics", "hmm") else {}
-        simulators = {key: (make(steps, series), size) for key, (steps, series, size) in sizes.items()}
-        times = pd.Series({key: best(lambda job=job: count(*job), budget=1) for key, job in simulators.items()})
+        simulators = {
+            key: (make(steps, series), size) for key, (steps, series, size) in sizes.items()
+        }
+        times = pd.Series(
+            {key: best(lambda job=job: count(*job), budget=1) for key, job in simulators.items()}
+        )
         rows[name] = times.drop("base") / times["base"]
     print("Cost of ten times the", pd.DataFrame(rows).round(1), sep="\n")
 
     simulator, n = known_ar(), 4 * 10**7
     threads = seconds(lambda: count(simulator, n, cores=2))
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    with Client(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as client:
         start = seconds(lambda: count(simulator, 10**5, executor=client))
         workers = seconds(lambda: count(simulator, n, executor=client))
     print(
-        f"{n:,} trajectories: {threads:.1f} s on two threads; {workers:.1f} s on two workers, after {start:.1f} "
-        "s to start"
+        f"{n:,} trajectories: {threads:.1f} s on two threads; {workers:.1f} s on two workers, "
+        f"after {start:.1f} s to start"
     )

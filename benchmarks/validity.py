@@ -1,7 +1,7 @@
 """How often certificates overclaim, where the true coverage is known. Run: python -m benchmarks.validity
 
-The true posterior is θ ~ N(0, 1), and the chains are AR(1) processes with that law. A trajectory is θ times a
-ramp plus independent noise, so the coverage of a band is a one-dimensional integral.
+The true posterior is θ ~ N(0, 1), and the chains are AR(1) processes with that law. A trajectory is
+θ times a ramp plus independent noise, so the coverage of a band is a one-dimensional integral.
 """
 
 import argparse
@@ -48,7 +48,9 @@ class Chains:
             top = min((upper / RAMP).min(), DIVERGES_ABOVE if self.diverging else np.inf)
             return 1 - special.ndtr(top) + special.ndtr((lower / RAMP).max())
         mean = THETA[:, None] * RAMP
-        inside = (special.ndtr((upper - mean) / self.noise) - special.ndtr((lower - mean) / self.noise)).prod(1)
+        inside = (
+            special.ndtr((upper - mean) / self.noise) - special.ndtr((lower - mean) / self.noise)
+        ).prod(1)
         return 1 - np.mean(inside * ~(self.diverging & (THETA > DIVERGES_ABOVE)))
 
     def __call__(self, seed):
@@ -60,9 +62,13 @@ class Chains:
         posterior = xr.Dataset({"theta": (("chain", "draw"), theta)})
         if self.stored:
             stored = xr.Dataset({"y": (("chain", "draw", "time"), self.trajectories(theta, rng))})
-            simulator = cr.from_paths(xr.DataTree.from_dict({"posterior": posterior, "predictions": stored}))
+            simulator = cr.from_paths(
+                xr.DataTree.from_dict({"posterior": posterior, "predictions": stored})
+            )
         else:
-            simulator = cr.from_function(posterior, lambda p, rng, size: self.trajectories(p["theta"], rng))
+            simulator = cr.from_function(
+                posterior, lambda p, rng, size: self.trajectories(p["theta"], rng)
+            )
         if self.fixed:
             edge = 2.2 * np.hypot(RAMP, self.noise)
             result = cr.certify(simulator, cr.Band(-edge, edge), random_seed=seed, **QUIET)
@@ -107,7 +113,16 @@ SCENARIOS = {
     "fixed band, ESS 1,300, noisy": Chains(rho=0.5, fixed=True),
     **{
         f"shape {shape}": functools.partial(shape_scenario, shape)
-        for shape in ("band", "ellipsoid", "union", "smallest", "sup-t", "rank", "bonferroni", "envelope")
+        for shape in (
+            "band",
+            "ellipsoid",
+            "union",
+            "smallest",
+            "sup-t",
+            "rank",
+            "bonferroni",
+            "envelope",
+        )
     },
 }
 
@@ -138,4 +153,8 @@ if __name__ == "__main__":
             rows[name] = study(scenario, arguments.repetitions, number * 10**6)
             print(name, rows[name], flush=True)
     table = pd.DataFrame.from_dict(rows, orient="index")
-    print(table, f"\noverclaims in {table['overclaims'].sum() / len(table) / arguments.repetitions:.2%} of all runs")
+    print(
+        table,
+        f"\noverclaims in {table['overclaims'].sum() / len(table) / arguments.repetitions:.2%} of "
+        "all runs",
+    )

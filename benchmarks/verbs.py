@@ -16,9 +16,15 @@ def walks(rng, size, steps=100):
 @case("certify: from_function, 100 steps, 500,000 paths")
 def function(n=500_000):
     ours = lambda: cr.certify(
-        cr.from_function(None, lambda p, rng, size: walks(rng, size)), cr.Band(-30, 30), n_samples=n, **QUIET
+        cr.from_function(None, lambda p, rng, size: walks(rng, size)),
+        cr.Band(-30, 30),
+        n_samples=n,
+        **QUIET,
     )
-    return {"ours": ours, **numpy_peers(lambda rng, size: (abs(walks(rng, size)) > 30).any(axis=1).sum(), n, 2000)}
+    return {
+        "ours": ours,
+        **numpy_peers(lambda rng, size: (abs(walks(rng, size)) > 30).any(axis=1).sum(), n, 2000),
+    }
 
 
 @case("confidence_region: from_paths, 4,000 by 50", n=4000, steps=50)
@@ -43,7 +49,9 @@ def stored(n, steps):
 def simulate(n=200_000):
     import pymc as pm
 
-    ours = lambda: cr.simulate(cr.from_dynamics(None, lambda x, p: pm.Normal.dist(x, 1), x0=0.0, steps=99), n, **QUIET)
+    ours = lambda: cr.simulate(
+        cr.from_dynamics(None, lambda x, p: pm.Normal.dist(x, 1), x0=0.0, steps=99), n, **QUIET
+    )
     return {"ours": ours, "NumPy": lambda: walks(np.random.default_rng(0), n)}
 
 
@@ -56,7 +64,11 @@ def walk_and_band():
 @case("contains: 100 paths", n=100)
 def contains(n):
     (_, result), paths = walk_and_band(), walks(np.random.default_rng(0), n)
-    labelled, lower, upper = xr.DataArray(paths, dims=("sample", "time")), result.lower["y"], result.upper["y"]
+    labelled, lower, upper = (
+        xr.DataArray(paths, dims=("sample", "time")),
+        result.lower["y"],
+        result.upper["y"],
+    )
     return {
         "ours": lambda: result.contains(labelled),
         "xarray": lambda: ((labelled >= lower) & (labelled <= upper)).all("time"),
@@ -69,7 +81,9 @@ def exits(n=500_000):
 
     def block(rng, size):
         outside = abs(walks(rng, size)) > 15
-        return np.bincount(np.where(outside.any(axis=1), outside.argmax(axis=1), 100), minlength=101)
+        return np.bincount(
+            np.where(outside.any(axis=1), outside.argmax(axis=1), 100), minlength=101
+        )
 
     walk = lambda: cr.from_dynamics(None, lambda x, p: pm.Normal.dist(x, 1), x0=0.0, steps=100)
     return {

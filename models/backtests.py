@@ -21,14 +21,20 @@ def check_sunspots() -> cr.Check:
     """Forecast 20 years from every tenth year since 1808."""
     counts = sunspots()
     return cr.check(
-        [forecast(sunspot_model(counts.loc[:year]), "sunspots", steps=20) for year in range(1808, 1989, 10)], counts
+        [
+            forecast(sunspot_model(counts.loc[:year]), "sunspots", steps=20)
+            for year in range(1808, 1989, 10)
+        ],
+        counts,
     )
 
 
 def check_el_nino() -> cr.Check:
     """Forecast each year since 1981 from the months before it, with a monthly mean and an AR(2) of the anomaly."""
     table = elnino.load_pandas().data.set_index("YEAR")
-    series = pd.Series(table.to_numpy().ravel(), pd.date_range("1950-01-01", periods=table.size, freq="MS"))
+    series = pd.Series(
+        table.to_numpy().ravel(), pd.date_range("1950-01-01", periods=table.size, freq="MS")
+    )
     anomaly = series - np.tile(table.loc[:1980].mean(), len(table))
     results = []
     for year in range(1980, 2010):

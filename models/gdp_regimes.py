@@ -13,9 +13,13 @@ def build() -> pm.Model:
     gdp = growth("realgdp")
     with pm.Model(coords={"quarter": gdp.index, "state": [0, 1], "next_state": [0, 1]}) as model:
         P = pm.Dirichlet("P", 1 + 8 * np.eye(2), dims=("state", "next_state"))
-        sd = pm.HalfNormal("sd", 2, dims="state", transform=pm.distributions.transforms.ordered, initval=[0.5, 1.2])
+        sd = pm.HalfNormal(
+            "sd", 2, dims="state", transform=pm.distributions.transforms.ordered, initval=[0.5, 1.2]
+        )
         emission = pm.Normal.dist(pm.Normal("mean", 0.8, 1, dims="state"), sd)
-        cr.HiddenMarkov("growth", P, emission, init_probs="stationary", observed=gdp, dims="quarter")
+        cr.HiddenMarkov(
+            "growth", P, emission, init_probs="stationary", observed=gdp, dims="quarter"
+        )
     return model
 
 

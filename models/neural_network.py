@@ -28,16 +28,22 @@ def build() -> pm.Model:
     """Regress each value on the one before."""
     x = record()
     with pm.Model() as model:
-        weights = {name: pm.Normal(name, 0, 1.5, shape=HIDDEN) for name in ("w_in", "bias", "w_out")}
+        weights = {
+            name: pm.Normal(name, 0, 1.5, shape=HIDDEN) for name in ("w_in", "bias", "w_out")
+        }
         pm.Normal("following", network(x[:-1], weights), pm.HalfNormal("sigma"), observed=x[1:])
     return model
 
 
 def run(seed: int = 1) -> cr.CertifiedRegion:
     """Certify 15 steps. Chains may order the hidden units differently; they need only agree on trajectories."""
-    idata = pm.sample(model=build(), chains=4, target_accept=0.95, random_seed=seed, progressbar=False)
+    idata = pm.sample(
+        model=build(), chains=4, target_accept=0.95, random_seed=seed, progressbar=False
+    )
     transition = lambda x, p: pm.Normal.dist(network(x, p), p["sigma"])
-    return cr.confidence_region(cr.from_dynamics(idata, transition, x0=1.0, steps=15), random_seed=seed)
+    return cr.confidence_region(
+        cr.from_dynamics(idata, transition, x0=1.0, steps=15), random_seed=seed
+    )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ def build() -> pm.Model:
     with pm.Model(coords={"year": data["year"].astype(int)}) as model:
         step_sd, noise_sd = pm.HalfNormal("step_sd", 100), pm.HalfNormal("noise_sd", 200)
         steps = pm.Normal("steps", dims="year")
-        level = pm.Deterministic("level", pm.Normal("start", 1000, 300) + step_sd * steps.cumsum(), dims="year")
+        level = pm.Deterministic(
+            "level", pm.Normal("start", 1000, 300) + step_sd * steps.cumsum(), dims="year"
+        )
         pm.Normal("flow", level, noise_sd, observed=data["volume"].to_numpy(), dims="year")
     return model
 
@@ -21,7 +23,9 @@ def build() -> pm.Model:
 def run(seed: int = 1) -> cr.CertifiedRegion:
     """Certify the level and the flow jointly for 20 years."""
     model = build()
-    idata = pm.sample(model=model, chains=4, target_accept=0.95, random_seed=seed, progressbar=False)
+    idata = pm.sample(
+        model=model, chains=4, target_accept=0.95, random_seed=seed, progressbar=False
+    )
     return cr.posterior_to_confidence(idata, model, ["flow", "level"], steps=20, random_seed=seed)
 
 

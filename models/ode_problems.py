@@ -23,7 +23,11 @@ def lotka_volterra(y: Any, t: Any, p: Any) -> Any:
 
 def problems() -> dict[str, tuple[dict[str, Any], float]]:
     """Return the arguments of ``propagate`` for each problem, and the paper's step."""
-    logistic = {"f": lambda y, t, p: 3 * y * (1 - y / p["b"]), "y0": 0.05, "params": {"b": pm.Normal.dist(3, 0.1)}}
+    logistic = {
+        "f": lambda y, t, p: 3 * y * (1 - y / p["b"]),
+        "y0": 0.05,
+        "params": {"b": pm.Normal.dist(3, 0.1)},
+    }
     neuron = lambda y, t, p: [y[0] - y[0] ** 3 / 3 - y[1], (y[0] + 0.08 - 0.07 * y[1]) / 1.25]
     oscillator = lambda y, t, p: [y[1], 0.05 * (1 - y[0] ** 2) * y[1] - y[0]]
     until = lambda end: {"times": np.linspace(0, end, 101)}
@@ -39,7 +43,9 @@ def compare_rules(n_reference: int = 2**17) -> pd.DataFrame:
     """Give the worst relative error of the sd, by the paper's method and by the default, against many solves."""
     rows = {}
     for name, (problem, dt) in problems().items():
-        many = cr.ode.propagate(**problem, rule="sobol", n_nodes=n_reference, order=4, random_seed=1)
+        many = cr.ode.propagate(
+            **problem, rule="sobol", n_nodes=n_reference, order=4, random_seed=1
+        )
         reference = many["sd"][1:]
         paper = cr.ode.propagate(**problem, rule="cubature", order=1, dt=dt)
         default = cr.ode.propagate(**problem)
@@ -54,7 +60,9 @@ def variance_split(diffusion: float | None = 1.0) -> pd.DataFrame:
     rows = {}
     for dt in np.geomspace(0.01, 3, 10):
         options: dict[str, Any] = {"order": 1, "dt": dt, "diffusion": diffusion, "rule": "cubature"}
-        out = cr.ode.propagate(lambda y, t, p: y, y0=pm.Normal.dist(1, 0.1), times=[0, 3], **options)
+        out = cr.ode.propagate(
+            lambda y, t, p: y, y0=pm.Normal.dist(1, 0.1), times=[0, 3], **options
+        )
         rows[dt] = {part: out[f"cov_{part}"][-1].item() for part in ("model", "numerical")}
     return pd.DataFrame(rows).T.rename_axis("step")
 
@@ -64,7 +72,12 @@ def predator_variance_split() -> pd.DataFrame:
     rows = {}
     for dt in np.geomspace(0.01, 0.25, 10):
         out = cr.ode.propagate(
-            lotka_volterra, y0=gaussian([5, 5], 1e-5), times=[0, 0.5], order=2, dt=dt, rule="cubature"
+            lotka_volterra,
+            y0=gaussian([5, 5], 1e-5),
+            times=[0, 0.5],
+            order=2,
+            dt=dt,
+            rule="cubature",
         )
         rows[dt] = {part: out[f"cov_{part}"][-1, 0, 0].item() for part in ("model", "numerical")}
     return pd.DataFrame(rows).T.rename_axis("step")
@@ -73,13 +86,16 @@ def predator_variance_split() -> pd.DataFrame:
 def oscillator() -> xr.Dataset:
     """Solve u″ = −100 u with u(0) ~ N(1, 1) and u′(0) = 1."""
     start, labels = [pm.Normal.dist(1, 1), 1.0], {"state": ["u", "u′"]}
-    return cr.ode.propagate(lambda y, t, p: [y[1], -100 * y[0]], y0=start, times=np.linspace(0, 3, 301), coords=labels)
+    return cr.ode.propagate(
+        lambda y, t, p: [y[1], -100 * y[0]], y0=start, times=np.linspace(0, 3, 301), coords=labels
+    )
 
 
 def wrong_way(dt: float = 0.05, end: float = 10.0, variance: float = 0.1) -> pd.DataFrame:
     """Put a damped oscillator's initial covariance into the filter itself. Do not do this.
 
-    The filter then takes the start for a state to estimate, learns it from the ODE, and its spread collapses.
+    The filter then takes the start for a state to estimate, learns it from the ODE, and its spread
+    collapses.
     """
     system, eye = np.array([[0, 1], [-1, -0.2]]), np.eye(2)
     times = dt * np.arange(round(end / dt) + 1)
@@ -91,20 +107,29 @@ def wrong_way(dt: float = 0.05, end: float = 10.0, variance: float = 0.1) -> pd.
         sds.append(np.sqrt(covariance[0, 0]))
         covariance = move @ covariance @ move.T + 0.01 * noise
         covariance -= (
-            covariance @ residual.T @ np.linalg.solve(residual @ covariance @ residual.T, residual @ covariance)
+            covariance
+            @ residual.T
+            @ np.linalg.solve(residual @ covariance @ residual.T, residual @ covariance)
         )
     right = cr.ode.propagate(lambda y, t, p: system @ y, y0=gaussian([1, 0], variance), times=times)
     return pd.DataFrame(
-        {"covariance in the filter": sds, "propagated": right["sd"][:, 0]}, pd.Index(times, name="time")
+        {"covariance in the filter": sds, "propagated": right["sd"][:, 0]},
+        pd.Index(times, name="time"),
     )
 
 
 if __name__ == "__main__":
     print(compare_rules().to_string())
     figure, axes = plt.subplots(1, 3, figsize=(12, 3.5), layout="constrained")
-    variance_split().plot(ax=axes[0], loglog=True, style=["-", "--"], ylabel="variance of y(3)", title="y′ = y")
+    variance_split().plot(
+        ax=axes[0], loglog=True, style=["-", "--"], ylabel="variance of y(3)", title="y′ = y"
+    )
     predator_variance_split().plot(
-        ax=axes[1], loglog=True, style=["-", "--"], ylabel="variance of prey", title="Lotka–Volterra"
+        ax=axes[1],
+        loglog=True,
+        style=["-", "--"],
+        ylabel="variance of prey",
+        title="Lotka–Volterra",
     )
     wrong_way().plot(ax=axes[2], style=["--", "-"], ylabel="sd of position", title="The wrong way")
     figure.savefig("ode_problems.png", dpi=130)

@@ -11,10 +11,18 @@ from models import report
 def build(n_firms: int = 6, n_months: int = 48, seed: int = 0) -> pm.Model:
     """Pool the firms' intercepts."""
     rng = np.random.default_rng(seed)
-    sales = signal.lfilter([1], [1, -0.6], rng.normal(rng.normal(2, 1, (n_firms, 1)), 1, (n_firms, n_months + 20)))
-    with pm.Model(coords={"firm": [f"firm {i + 1}" for i in range(n_firms)], "month": range(n_months)}) as model:
-        intercept = pm.Normal("intercept", pm.Normal("typical", 0, 5), pm.HalfNormal("spread", 2), dims="firm")
-        rho = pm.math.stack([intercept, pm.Uniform("persistence", -1, 1) * np.ones(n_firms)], axis=1)
+    sales = signal.lfilter(
+        [1], [1, -0.6], rng.normal(rng.normal(2, 1, (n_firms, 1)), 1, (n_firms, n_months + 20))
+    )
+    with pm.Model(
+        coords={"firm": [f"firm {i + 1}" for i in range(n_firms)], "month": range(n_months)}
+    ) as model:
+        intercept = pm.Normal(
+            "intercept", pm.Normal("typical", 0, 5), pm.HalfNormal("spread", 2), dims="firm"
+        )
+        rho = pm.math.stack(
+            [intercept, pm.Uniform("persistence", -1, 1) * np.ones(n_firms)], axis=1
+        )
         start, sigma = pm.Normal.dist(5, 5), pm.HalfNormal("sigma", 2)
         pm.AR(
             "sales",

@@ -36,7 +36,9 @@ def run(seed: int = 1) -> tuple[dict[str, cr.CertifiedRegion], pd.DataFrame]:
         simulator = cr.hmm.from_state(*fit, state=START, steps=STEPS)
         result = results[name] = cr.confidence_region(simulator, prob=0.6, random_seed=seed)
         # As in the paper, the stored draws stand for the posterior.
-        recount = cr.certify(simulator, result, given="draws", n_samples=10_000, random_seed=seed).certificate
+        recount = cr.certify(
+            simulator, result, given="draws", n_samples=10_000, random_seed=seed
+        ).certificate
         rows[name] = {
             "paper's δ": PAPER[name],
             "P̂": recount.coverage,
@@ -51,6 +53,6 @@ def run(seed: int = 1) -> tuple[dict[str, cr.CertifiedRegion], pd.DataFrame]:
 if __name__ == "__main__":
     results, table = run()
     print(table.round(3).to_string())
-    cr.plot_region(results["learned"], compare={"exact system": results["exact"]}, pointwise=False).savefig(
-        "paper_hmm.png", dpi=130
-    )
+    cr.plot_region(
+        results["learned"], compare={"exact system": results["exact"]}, pointwise=False
+    ).savefig("paper_hmm.png", dpi=130)

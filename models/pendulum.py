@@ -43,7 +43,9 @@ def training_pairs(seed: int, n_runs: int = 5) -> tuple[np.ndarray, np.ndarray]:
     return runs[:-1].reshape(-1, 2), rng.normal(runs[1:], 0.05).reshape(-1, 2)
 
 
-def robust_baseline(gp: cr.gp.GaussianProcess, beta: float = 2**0.5, lipschitz: float = 1.7) -> cr.Band:
+def robust_baseline(
+    gp: cr.gp.GaussianProcess, beta: float = 2**0.5, lipschitz: float = 1.7
+) -> cr.Band:
     """Grow a box around the iterated mean by r ← β σ + L r, after Koller et al. (2018)."""
     means, radii = [np.zeros(2)], [np.zeros(2)]
     for _ in range(STEPS):
@@ -60,14 +62,20 @@ def run(seed: int = 1) -> tuple[dict[str, cr.CertifiedRegion], pd.DataFrame]:
     design = cr.simulate(simulator, 100, random_seed=seed)["x"]
     center = design.mean("sample")
     reach = 3 * abs(design - center).max("sample")
-    options: dict[str, Any] = {"n_samples": cr.bounds.required_samples(0.05, method="lederer"), "random_seed": seed}
+    options: dict[str, Any] = {
+        "n_samples": cr.bounds.required_samples(0.05, method="lederer"),
+        "random_seed": seed,
+    }
     results = {
-        "paper": cr.certify(simulator, cr.Band(center - reach, center + reach), method="lederer", **options),
+        "paper": cr.certify(
+            simulator, cr.Band(center - reach, center + reach), method="lederer", **options
+        ),
         "baseline": cr.certify(simulator, robust_baseline(gp), method="lederer", **options),
         "band": cr.confidence_region(simulator, random_seed=seed),
         "union": cr.confidence_region(simulator, shape="union", random_seed=seed),
     }
-    # At rest exactly upright, the true pendulum stays there. Nearly every function that the GP allows falls.
+    # At rest exactly upright, the true pendulum stays there. Nearly every function that the GP
+    # allows falls.
     truth = trajectory([0, 0])
     rows = {
         name: {
@@ -87,7 +95,9 @@ def plot(results: dict[str, cr.CertifiedRegion]) -> Any:
     others = {"the paper's region": results["paper"], "robust propagation": results["baseline"]}
     figure = cr.plot_region(results["union"], compare=others, pointwise=False)
     for axes, state in zip(figure.viz["figure"].item().axes, LABELS["state"], strict=True):
-        low, high = (edge["x"].sel(state=state) for edge in (results["paper"].lower, results["paper"].upper))
+        low, high = (
+            edge["x"].sel(state=state) for edge in (results["paper"].lower, results["paper"].upper)
+        )
         axes.set_ylim(1.1 * low.min(), 1.1 * high.max())
     return figure
 

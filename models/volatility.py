@@ -24,10 +24,16 @@ def build() -> pm.Model:
         persistence, shock_sd = pm.Beta("persistence", 10, 2), pm.HalfNormal("shock_sd", 0.5)
         shocks = shock_sd * pm.Normal("shocks", dims="quarter")
         swing = pytensor.scan(
-            lambda shock, h, a: a * h + shock, [shocks], [pm.math.zeros(())], [persistence], return_updates=False
+            lambda shock, h, a: a * h + shock,
+            [shocks],
+            [pm.math.zeros(())],
+            [persistence],
+            return_updates=False,
         )
         sd = pm.Deterministic("sd", pm.math.exp(pm.Normal("log_sd", 1, 1) + swing), dims="quarter")
-        pm.Normal("growth", pm.Normal("mean", 0, 2), sd, observed=returns.to_numpy(), dims="quarter")
+        pm.Normal(
+            "growth", pm.Normal("mean", 0, 2), sd, observed=returns.to_numpy(), dims="quarter"
+        )
     return model
 
 

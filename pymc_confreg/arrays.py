@@ -15,7 +15,9 @@ kernel = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:
     """Read one name, several or none as a list without repeats."""
-    return [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
+    return (
+        [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
+    )
 
 
 def as_floats(values: Any) -> Array:

@@ -1,7 +1,7 @@
 """From counts of trajectories to a certified miss probability δ.
 
-``"lederer"`` is Lemma 1 and Theorems 1 and 2 of Lederer, Hao and Hirche (2020). It folds the confidence
-into δ, so it ignores ``confidence``. All bounds here are for independent trajectories.
+``"lederer"`` is Lemma 1 and Theorems 1 and 2 of Lederer, Hao and Hirche (2020). It folds the
+confidence into δ, so it ignores ``confidence``. All bounds here are for independent trajectories.
 """
 
 import math
@@ -81,8 +81,8 @@ def lemma1(inside: Any, n: Any, t: Any) -> Any:
 def optimal_t(inside: Any, n: Any) -> Any:
     """Find the ``t`` that minimises Lemma 1 (Theorem 2).
 
-    It is the root of 2Nt² = log(1 + 4Nt(P̂ − t)) in (0, P̂). The theorem's convex interval is not used,
-    because the bound is not convex there once a trajectory has missed.
+    It is the root of 2Nt² = log(1 + 4Nt(P̂ − t)) in (0, P̂). The theorem's convex interval is not
+    used, because the bound is not convex there once a trajectory has missed.
 
     Parameters
     ----------
@@ -103,7 +103,9 @@ def optimal_t(inside: Any, n: Any) -> Any:
     return _plain(_bisect(lambda t: 2 * n * t**2 > np.log1p(4 * n * t * (share - t)), share))
 
 
-def required_samples(delta: float, confidence: float = 0.99, method: str = "clopper-pearson") -> int:
+def required_samples(
+    delta: float, confidence: float = 0.99, method: str = "clopper-pearson"
+) -> int:
     """Count the trajectories that certify ``delta`` if none of them misses.
 
     Parameters
@@ -132,7 +134,9 @@ def required_samples(delta: float, confidence: float = 0.99, method: str = "clop
     if method == "hoeffding":
         return math.ceil(-log_beta / (2 * delta**2))
     if delta > 0.19:
-        raise ConfregError(f"Theorem 1 holds for delta up to 0.19; got {delta}. Use another method.")
+        raise ConfregError(
+            f"Theorem 1 holds for delta up to 0.19; got {delta}. Use another method."
+        )
     return math.ceil((11 / (10 * math.sqrt(2) * delta)) ** 3)
 
 
@@ -163,7 +167,8 @@ def anytime_delta(inside: Any, n: Any, confidence: float = 0.99) -> Any:
 def log_evidence(misses: Any, n: Any, delta: Any) -> Array:
     """Log likelihood ratio of miss rates uniform on (0, δ) against δ.
 
-    It grows with δ, and is a supermartingale's log when the true rate is δ or more (Ville's inequality).
+    It grows with δ, and is a supermartingale's log when the true rate is δ or more (Ville's
+    inequality).
     """
     a, b = misses + 1.0, n - misses + 1.0
     with np.errstate(divide="ignore"):

@@ -13,32 +13,58 @@ _STATUS = "exit status: 0 the level is certified; 1 it is not; 2 the input canno
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="pymc-confreg", description="Certified confidence regions for whole trajectories.", epilog=_STATUS
+        prog="pymc-confreg",
+        description="Certified confidence regions for whole trajectories.",
+        epilog=_STATUS,
     )
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="fit the sunspot series and certify a 20-year forecast")
-    band = commands.add_parser("band", help="find a certified region for stored predictions", epilog=_STATUS)
-    certify = commands.add_parser("certify", help="certify limits against stored predictions", epilog=_STATUS)
+    band = commands.add_parser(
+        "band", help="find a certified region for stored predictions", epilog=_STATUS
+    )
+    certify = commands.add_parser(
+        "certify", help="certify limits against stored predictions", epilog=_STATUS
+    )
     for command in (band, certify):
-        command.add_argument("trace", help="a netCDF trace with predictions or posterior_predictive")
-        command.add_argument("--var", action="append", help="a variable to cover; repeat for several (default: all)")
-        command.add_argument("--prob", type=float, default=0.95, help="the level (default: 0.95)")
-        command.add_argument("--confidence", type=float, default=0.99, help="of the certificate (default: 0.99)")
         command.add_argument(
-            "--given", choices=["posterior", "draws"], default="posterior", help="what the claim is about"
+            "trace", help="a netCDF trace with predictions or posterior_predictive"
         )
-        command.add_argument("--by", action="append", help="a dimension whose groups each get their own guarantee")
+        command.add_argument(
+            "--var", action="append", help="a variable to cover; repeat for several (default: all)"
+        )
+        command.add_argument("--prob", type=float, default=0.95, help="the level (default: 0.95)")
+        command.add_argument(
+            "--confidence", type=float, default=0.99, help="of the certificate (default: 0.99)"
+        )
+        command.add_argument(
+            "--given",
+            choices=["posterior", "draws"],
+            default="posterior",
+            help="what the claim is about",
+        )
+        command.add_argument(
+            "--by", action="append", help="a dimension whose groups each get their own guarantee"
+        )
         command.add_argument("--time-dim", help="the dimension along which trajectories run")
-    band.add_argument("--shape", default="band", help="band (default), ellipsoid, union, smallest, ...")
-    band.add_argument("--side", choices=["both", "lower", "upper"], default="both", help="the edges to find")
-    certify.add_argument("--lower", type=float, help="the lower limit; write --lower=-1e3 if it has a sign and an e")
+    band.add_argument(
+        "--shape", default="band", help="band (default), ellipsoid, union, smallest, ..."
+    )
+    band.add_argument(
+        "--side", choices=["both", "lower", "upper"], default="both", help="the edges to find"
+    )
+    certify.add_argument(
+        "--lower", type=float, help="the lower limit; write --lower=-1e3 if it has a sign and an e"
+    )
     certify.add_argument("--upper", type=float, help="the upper limit")
     for command in (demo, band, certify):
         command.add_argument("--seed", type=int, help="makes the run repeatable")
         command.add_argument("--json", action="store_true", help="print the summary as JSON")
         command.add_argument("--output", metavar="FILE.nc", help="save the result")
         command.add_argument(
-            "--figure", metavar="FILE.png", default="sunspots.png" if command is demo else None, help="save the plot"
+            "--figure",
+            metavar="FILE.png",
+            default="sunspots.png" if command is demo else None,
+            help="save the plot",
         )
     return parser
 
@@ -54,7 +80,9 @@ def _result(arguments: argparse.Namespace) -> Any:
         return cr.confidence_region(
             paths, shape=arguments.shape, side=arguments.side, random_seed=arguments.seed, **options
         )
-    return cr.certify(paths, cr.Band(arguments.lower, arguments.upper), random_seed=arguments.seed, **options)
+    return cr.certify(
+        paths, cr.Band(arguments.lower, arguments.upper), random_seed=arguments.seed, **options
+    )
 
 
 def _is_proved(verdict: Any) -> bool:

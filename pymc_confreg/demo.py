@@ -39,4 +39,6 @@ def run(random_seed: int | None = None) -> CertifiedRegion:
     """Fit the model and certify a 20-year forecast of the sunspot number."""
     model = sunspot_model(sunspots())
     idata = pm.sample(model=model, chains=4, random_seed=random_seed, progressbar=False)
-    return posterior_to_confidence(idata, model, "sunspots", steps=20, support=(0, None), random_seed=random_seed)
+    return posterior_to_confidence(
+        idata, model, "sunspots", steps=20, support=(0, None), random_seed=random_seed
+    )

@@ -1,7 +1,7 @@
 """ESS and R-hat (Vehtari et al. 2021) for many quantities at once.
 
-Arrays are (quantity, chain, draw). The tests hold these to ArviZ's, which loop over quantities in Python:
-too slow for a panel, and importing them takes longer than a whole default call.
+Arrays are (quantity, chain, draw). The tests hold these to ArviZ's, which loop over quantities in
+Python: too slow for a panel, and importing them takes longer than a whole default call.
 """
 
 import numpy as np
@@ -21,7 +21,9 @@ def mean_ess(x: Array) -> Array:
     means = x.mean(axis=2, keepdims=True)
     length = 1 << (2 * n - 1).bit_length()
     spectrum = np.fft.rfft(x - means, length)
-    autocovariance = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), length)[:, :n] / n
+    autocovariance = (
+        np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), length)[:, :n] / n
+    )
     within = autocovariance[:, :1] * n / (n - 1)
     total = autocovariance[:, :1] + means.var(axis=1, ddof=1)
     constant = np.ptp(x, axis=(1, 2)) == 0
@@ -31,7 +33,11 @@ def mean_ess(x: Array) -> Array:
     positive = np.logical_and.accumulate(pairs > 0, axis=1)
     positive[:, -1] = False
     next_even = rho[np.arange(len(x)), 2 * positive.sum(axis=1)]
-    tau = 2 * (np.minimum.accumulate(pairs, axis=1) * positive).sum(axis=1) - 1 + next_even.clip(min=0)
+    tau = (
+        2 * (np.minimum.accumulate(pairs, axis=1) * positive).sum(axis=1)
+        - 1
+        + next_even.clip(min=0)
+    )
     return chains * n / np.where(constant, 1, tau.clip(min=1 / np.log10(chains * n)))
 
 
@@ -39,7 +45,9 @@ def smallest_ess(x: Array) -> Array:
     """Return the smaller of bulk and tail ESS."""
     ranks = _ranks(x)
     low, high = np.quantile(ranks, [0.05, 0.95], axis=(1, 2), keepdims=True)
-    return np.min([mean_ess(_normal_scores(ranks)), mean_ess(ranks <= low), mean_ess(ranks < high)], axis=0)
+    return np.min(
+        [mean_ess(_normal_scores(ranks)), mean_ess(ranks <= low), mean_ess(ranks < high)], axis=0
+    )
 
 
 def rhat(x: Array) -> Array:

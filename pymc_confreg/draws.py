@@ -67,7 +67,10 @@ class Draws:
     @cached_property
     def worst_rhat(self) -> tuple[float, str]:
         """The largest R-hat, and its variable."""
-        return max(((diagnostics.rhat(x).max(), name) for name, x in self._pieces(self.grid)), default=(1, ""))
+        return max(
+            ((diagnostics.rhat(x).max(), name) for name, x in self._pieces(self.grid)),
+            default=(1, ""),
+        )
 
     def smallest_ess(self, grid: Array) -> tuple[float, str]:
         """Find the smallest bulk or tail ESS on some draws, at most their number, and its variable."""
@@ -81,7 +84,9 @@ class Draws:
         for name, values in (self.identity or self.values).items():
             rows = values.reshape(len(values), -1)
             with np.errstate(over="ignore"):
-                bits = [piece.astype(np.float32).view(np.uint32) for piece in np.array_split(rows, 16)]
+                bits = [
+                    piece.astype(np.float32).view(np.uint32) for piece in np.array_split(rows, 16)
+                ]
             hashed = [pd.util.hash_array(b.ravel()).reshape(b.shape).sum(axis=1) for b in bits]
             prints[name] = np.concatenate(hashed)
         return prints
@@ -89,8 +94,8 @@ class Draws:
     def unseen(self, fingerprints: Mapping[str, Array]) -> Array:
         """Return the part of the grid that is new beside ``fingerprints``: whole chains, or their last stretch.
 
-        Draws go by position, never singly by value: dropping the ones that repeat an old value, such as NaN or
-        all zeros, would bias what is left.
+        Draws go by position, never singly by value: dropping the ones that repeat an old value,
+        such as NaN or all zeros, would bias what is left.
         """
         seen = np.zeros(self.grid.shape, dtype=bool)
         for name, now in self.fingerprints().items():
@@ -105,7 +110,12 @@ class Draws:
             table = values.reshape(len(values), -1)
             varying = np.flatnonzero(_varies(table))
             for start in range(0, len(varying), 64):
-                yield (name, np.ascontiguousarray(table[:, varying[start : start + 64]].T[:, grid], dtype=float))
+                yield (
+                    name,
+                    np.ascontiguousarray(
+                        table[:, varying[start : start + 64]].T[:, grid], dtype=float
+                    ),
+                )
 
 
 def _repeated(now: Array, before: Array) -> Array:
@@ -115,9 +125,12 @@ def _repeated(now: Array, before: Array) -> Array:
     # A sampler that rejects repeats its draw, so each run counts once.
     is_first = np.diff(now.ravel(), prepend=~now[0, 0]) != 0
     own, counts = np.unique(now.ravel()[is_first], return_counts=True)
-    old, old_counts = np.unique(before[np.diff(before, prepend=~before[0]) != 0], return_counts=True)
+    old, old_counts = np.unique(
+        before[np.diff(before, prepend=~before[0]) != 0], return_counts=True
+    )
     matches = np.isin(now, np.intersect1d(own[counts == 1], old[old_counts == 1]))
-    # How often values pair up by chance within one set tells how often they do between two (Good-Turing).
+    # How often values pair up by chance within one set tells how often they do between two
+    # (Good-Turing).
     chance = (2 * (counts == 2).sum() + 1) / counts.sum() * max(1, old_counts.sum() / counts.sum())
     return matches & (matches.sum(axis=1, keepdims=True) > 2 * chance * now.shape[1] + 3)
 
@@ -144,12 +157,19 @@ def open_trace(idata: Any) -> Any:
 
 def group(idata: Any, name: str) -> xr.Dataset | None:
     """Return a group of a trace, if it has one of that name."""
-    return idata[name].to_dataset() if isinstance(idata, xr.DataTree) and name in idata.children else None
+    return (
+        idata[name].to_dataset()
+        if isinstance(idata, xr.DataTree) and name in idata.children
+        else None
+    )
 
 
 def unstack_draws[T: (xr.Dataset, xr.DataArray)](data: T) -> T:
     """Undo a stacking of ``chain`` and ``draw``, such as ``az.extract`` makes."""
-    if not all(dim in data.coords and data[dim].ndim == 1 for dim in SAMPLE_DIMS) or "draw" in data.dims:
+    if (
+        not all(dim in data.coords and data[dim].ndim == 1 for dim in SAMPLE_DIMS)
+        or "draw" in data.dims
+    ):
         return data
     (stacked,) = data["draw"].dims
     pairs = pd.MultiIndex.from_arrays([data[dim].values for dim in SAMPLE_DIMS], names=SAMPLE_DIMS)
@@ -174,21 +194,26 @@ def read_posterior(idata: Any) -> xr.Dataset | None:
         name = next((name for name in ("posterior", "prior") if name in idata.children), None)
         if name is None and not idata.data_vars:
             raise ModelError(
-                f"The trace has no posterior group (it has {listing(idata.children)}). Pass what pm.sample returns."
+                f"The trace has no posterior group (it has {listing(idata.children)}). Pass what "
+                "pm.sample returns."
             )
         idata = (idata[name] if name else idata).to_dataset()
     if not isinstance(idata, xr.Dataset):
         raise ModelError(
-            "idata must be what pm.sample returns, a Dataset of draws with chain and draw, or None for a "
-            f"known system; got {type(idata).__name__}."
+            "idata must be what pm.sample returns, a Dataset of draws with chain and draw, or "
+            f"None for a known system; got {type(idata).__name__}."
         )
     posterior = unstack_draws(idata)
     if not all(posterior.sizes.get(dim) for dim in SAMPLE_DIMS):
         raise ModelError(
-            f"The draws need non-empty dimensions 'chain' and 'draw'; they have {dict(posterior.sizes)}. "
-            "For a single chain use .expand_dims('chain')."
+            "The draws need non-empty dimensions 'chain' and 'draw'; they have "
+            f"{dict(posterior.sizes)}. For a single chain use .expand_dims('chain')."
         )
-    sampled = [name for name, v in posterior.items() if {*SAMPLE_DIMS} <= {*v.dims} and v.dtype.kind in "biuf"]
+    sampled = [
+        name
+        for name, v in posterior.items()
+        if {*SAMPLE_DIMS} <= {*v.dims} and v.dtype.kind in "biuf"
+    ]
     return posterior[sampled] if sampled else posterior
 
 
@@ -201,10 +226,13 @@ def trace_assumptions(idata: Any) -> tuple[str, ...]:
     statistics = group(idata, "sample_stats")
     if statistics is None or not statistics.data_vars:
         return (
-            "The trace has no sampler statistics. If its draws come from a variational approximation, "
-            "the claim is about that approximation.",
+            "The trace has no sampler statistics. If its draws come from a variational "
+            "approximation, the claim is about that approximation.",
         )
     divergences = int(statistics["diverging"].sum()) if "diverging" in statistics else 0
     if divergences:
-        return (f"The draws represent the posterior, although the sampler diverged {divergences} times.",)
+        return (
+            f"The draws represent the posterior, although the sampler diverged {divergences} "
+            "times.",
+        )
     return ()

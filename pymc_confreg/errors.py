@@ -34,7 +34,11 @@ def check_probability(name: str, value: Any) -> float:
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
     """Return ``value`` as an int. Whole floats such as ``1e6`` pass."""
-    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
+    whole = (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and float(value).is_integer()
+    )
     if not whole or value < least:
         raise ConfregError(f"{name} must be a whole number of at least {least}; got {value!r}.")
     return int(value)

@@ -28,8 +28,8 @@ def posterior_to_confidence(
     idata : DataTree, Dataset, path or None
         What ``pm.sample`` returns; None for a known system.
     model : pm.Model, optional
-        By default the one in context. With none, the trace's stored ``predictions`` or ``posterior_predictive``
-        are used, and the result says which.
+        By default the one in context. With none, the trace's stored ``predictions`` or
+        ``posterior_predictive`` are used, and the result says which.
     var_names, steps, data, coords, sample_vars, time_dim
         As for :func:`from_pymc`.
     **options
@@ -48,20 +48,29 @@ def posterior_to_confidence(
     >>> bool(result.contains([4.0, 5.0, 6.0]))
     True
     """
-    # A model can be in context only if PyMC is loaded, and stored predictions should not wait for it.
+    # A model can be in context only if PyMC is loaded, and stored predictions should not wait for
+    # it.
     if model is None and "pymc" in sys.modules:
         model = sys.modules["pymc"].Model.get_context(error_if_none=False)
     if model is not None:
         from pymc_confreg.simulators.model import from_pymc
 
         simulator = from_pymc(
-            idata, model, var_names, steps=steps, data=data, coords=coords, sample_vars=sample_vars, time_dim=time_dim
+            idata,
+            model,
+            var_names,
+            steps=steps,
+            data=data,
+            coords=coords,
+            sample_vars=sample_vars,
+            time_dim=time_dim,
         )
         return confidence_region(simulator, **options)
     given = {"steps": steps, "data": data, "coords": coords, "sample_vars": sample_vars or None}
     needing_model = [name for name, value in given.items() if value is not None]
     if needing_model or idata is None:
         raise ConfregError(
-            f"{listing(needing_model or ['idata=None'])} needs the model. Pass it, or call this inside `with model:`."
+            f"{listing(needing_model or ['idata=None'])} needs the model. Pass it, or call this "
+            "inside `with model:`."
         )
     return confidence_region(from_paths(idata, var_names, time_dim=time_dim), **options)

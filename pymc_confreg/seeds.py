@@ -33,4 +33,6 @@ def read_seed(random_seed: Any) -> int:
 
 def stream(seed: int, purpose: Purpose, block: int = 0) -> np.random.Generator:
     """Return the generator of one block."""
-    return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(purpose, block))))
+    return np.random.Generator(
+        np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(purpose, block)))
+    )

@@ -36,7 +36,8 @@ def _thread_pools(n_modules: int) -> threadpoolctl.ThreadpoolController:
 def keep_freed_memory() -> None:
     """Stop glibc from returning each block's arrays to the system, where faulting them back triples the time.
 
-    These are the thresholds that it would reach by itself, except in a Dask worker, which pins them low.
+    These are the thresholds that it would reach by itself, except in a Dask worker, which pins them
+    low.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

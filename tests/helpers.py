@@ -36,7 +36,9 @@ def assert_same_law(ours, theirs):
 
     def views(x):
         z = (x - center) / scale
-        return np.column_stack([z[:, [0, -1]], z[:, -1] - z[:, -2], z[:, -1] * z[:, -2], z @ directions]).round(7)
+        return np.column_stack(
+            [z[:, [0, -1]], z[:, -1] - z[:, -2], z[:, -1] * z[:, -2], z @ directions]
+        ).round(7)
 
     for a, b in zip(views(ours).T, views(theirs).T, strict=True):
         assert stats.ks_2samp(a, b, method="asymp").pvalue > RISK
@@ -51,4 +53,6 @@ def noise(steps=20):
 
 
 def walk(steps=20, **options):
-    return cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, steps)).cumsum(1), **options)
+    return cr.from_function(
+        None, lambda params, rng, size: rng.normal(size=(size, steps)).cumsum(1), **options
+    )

@@ -18,7 +18,12 @@ def drifting(labels=(1, 2, 3)):
     with pm.Model(coords={"t": labels}) as model:
         observed = np.linspace(0, 10, len(labels))
         pm.GaussianRandomWalk(
-            "y", pm.Normal("drift"), pm.HalfNormal("s"), init_dist=START(), observed=observed, dims="t"
+            "y",
+            pm.Normal("drift"),
+            pm.HalfNormal("s"),
+            init_dist=START(),
+            observed=observed,
+            dims="t",
         )
     return model
 
@@ -29,7 +34,9 @@ def first(simulator, name="y"):
 
 def test_forecast_starts_from_the_last_value():
     result = cr.posterior_to_confidence(posterior(drift=2.0, s=1e-9), drifting(), "y", steps=3)
-    np.testing.assert_allclose([result.lower["y"], result.upper["y"]], [[12, 14, 16]] * 2, atol=1e-7)
+    np.testing.assert_allclose(
+        [result.lower["y"], result.upper["y"]], [[12, 14, 16]] * 2, atol=1e-7
+    )
     assert result.certificate.given == "model"
 
 
@@ -42,9 +49,11 @@ def test_parameter_missing_from_the_trace(variables):
 def test_latent_walk_goes_on_from_its_last_state():
     with pm.Model() as model:
         pm.GaussianRandomWalk("x", 0, 1, init_dist=START(), shape=200)
-    x = cr.simulate(cr.from_pymc(posterior(x=np.linspace(0, 50, 200)), model, "x", steps=70), 40_000, random_seed=0)[
-        "x"
-    ]
+    x = cr.simulate(
+        cr.from_pymc(posterior(x=np.linspace(0, 50, 200)), model, "x", steps=70),
+        40_000,
+        random_seed=0,
+    )["x"]
     horizon = np.arange(1, 71)
     assert (abs(x.mean("sample") - 50) < 6 * np.sqrt(horizon / 40_000)).all()
     np.testing.assert_allclose(x.var("sample"), horizon, rtol=6 * np.sqrt(2 / 40_000))
@@ -62,12 +71,17 @@ def test_latent_walk_goes_on_from_its_last_state():
     ],
 )
 def test_labels_are_continued_and_saved(labels, tmp_path):
-    result = cr.posterior_to_confidence(posterior(drift=0.0, s=1.0), drifting(labels[:8]), steps=8, n_samples=500)
+    result = cr.posterior_to_confidence(
+        posterior(drift=0.0, s=1.0), drifting(labels[:8]), steps=8, n_samples=500
+    )
     result.to_netcdf(tmp_path / "result.nc")
     for one in (result, cr.load(tmp_path / "result.nc")):
         assert list(one.lower.indexes["t"]) == list(labels[8:])
         assert one.contains(pd.Series(10.0, labels))
-        assert pd.Index([one.first_exit(pd.Series([10.0] * 10 + [99] * 6, labels)).values[()]])[0] == labels[10]
+        assert (
+            pd.Index([one.first_exit(pd.Series([10.0] * 10 + [99] * 6, labels)).values[()]])[0]
+            == labels[10]
+        )
         cr.plot_region(one)
 
 
@@ -75,14 +89,18 @@ def test_uneven_labels_need_coords():
     model, draws = drifting([1, 2, 5]), posterior(drift=0.0, s=1.0)
     with pytest.raises(cr.ModelError, match="not evenly spaced.*coords="):
         cr.from_pymc(draws, model, steps=2)
-    assert first(cr.from_pymc(draws, model, steps=2, coords={"t": [7, 8]}))["t"].values.tolist() == [7, 8]
+    assert first(cr.from_pymc(draws, model, steps=2, coords={"t": [7, 8]}))[
+        "t"
+    ].values.tolist() == [7, 8]
     with pytest.raises(cr.ModelError, match="backwards"):
         cr.from_pymc(draws, drifting([3, 2, 1]), steps=2)
 
 
 def regression():
     with pm.Model(coords={"point": range(3)}) as model:
-        mean = pm.Deterministic("mean", pm.Normal("b") * pm.Data("x", [1.0, 2, 3], dims="point"), dims="point")
+        mean = pm.Deterministic(
+            "mean", pm.Normal("b") * pm.Data("x", [1.0, 2, 3], dims="point"), dims="point"
+        )
         pm.Normal("y", mean, 1e-9, observed=[0, 0, 0])
     return model
 
@@ -91,7 +109,9 @@ def regression():
     "x", [[5, 6, 7], np.float32([5, 6, 7, 8]), pd.Series([5.0]), xr.DataArray([5, 6], dims="point")]
 )
 def test_deterministics_are_recomputed_at_new_data(x):
-    simulator = cr.from_pymc(posterior(b=2.0, mean=[2.0, 4, 6]), regression(), ["mean", "y"], data={"x": x})
+    simulator = cr.from_pymc(
+        posterior(b=2.0, mean=[2.0, 4, 6]), regression(), ["mean", "y"], data={"x": x}
+    )
     for name in ("mean", "y"):
         np.testing.assert_allclose(first(simulator, name), 2 * np.asarray(x))
 
@@ -105,18 +125,26 @@ def test_covariates_need_future_values():
         cr.from_pymc(posterior(b=2.0), model, steps=2)
     labelled = pd.Series([40.0, 30, 20], [4, 3, 2])
     np.testing.assert_allclose(
-        first(cr.from_pymc(posterior(b=1.0), regression(), "mean", steps=2, data={"x": labelled}), "mean"), [30, 40]
+        first(
+            cr.from_pymc(posterior(b=1.0), regression(), "mean", steps=2, data={"x": labelled}),
+            "mean",
+        ),
+        [30, 40],
     )
 
 
 def firms(names):
     with pm.Model(coords={"firm": names, "t": range(2)}) as model:
         effect = pm.Normal("effect", pm.Normal("mu"), 1e-9, dims="firm")
-        pm.Normal("y", effect[:, None], 1e-9, observed=np.zeros((len(names), 2)), dims=("firm", "t"))
+        pm.Normal(
+            "y", effect[:, None], 1e-9, observed=np.zeros((len(names), 2)), dims=("firm", "t")
+        )
     return model
 
 
-FIRM_DRAWS = posterior(effect=[1.0, 2, 3], mu=7.0, dims={"effect": ["firm"]}, coords={"firm": list("abc")})
+FIRM_DRAWS = posterior(
+    effect=[1.0, 2, 3], mu=7.0, dims={"effect": ["firm"]}, coords={"firm": list("abc")}
+)
 
 
 def test_groups_are_matched_by_label():
@@ -128,7 +156,9 @@ def test_groups_are_matched_by_label():
 def test_new_groups_need_sample_vars():
     with pytest.raises(cr.ModelError, match="no draws of 'effect' at firm = 'z'"):
         cr.from_pymc(FIRM_DRAWS, firms(list("abc")), coords={"firm": ["a", "z"]})
-    simulator = cr.from_pymc(FIRM_DRAWS, firms(list("abc")), coords={"firm": ["z"]}, sample_vars="effect")
+    simulator = cr.from_pymc(
+        FIRM_DRAWS, firms(list("abc")), coords={"firm": ["z"]}, sample_vars="effect"
+    )
     np.testing.assert_allclose(first(simulator), [[7, 7]])
     assert "'effect', 'y'" in str(cr.summary(cr.confidence_region(simulator, n_samples=500)))
 
@@ -140,7 +170,8 @@ def test_a_separate_forecast_model():
     with pytest.raises(cr.ModelError, match=r"sample_vars=\['shock'\]"):
         cr.from_pymc(FIRM_DRAWS, forecast, "future")
     np.testing.assert_allclose(
-        first(cr.from_pymc(FIRM_DRAWS, forecast, "future", sample_vars=["shock"]), "future"), [7, 14]
+        first(cr.from_pymc(FIRM_DRAWS, forecast, "future", sample_vars=["shock"]), "future"),
+        [7, 14],
     )
 
 
@@ -157,7 +188,9 @@ def test_stale_latent_variable():
     draws = posterior(latent=[1.0, 2])
     with pytest.raises(cr.ModelError, match="'latent' were made for other values of 'x'"):
         cr.from_pymc(draws, model, data={"x": [8, 9]})
-    trace = xr.DataTree.from_dict({"posterior": draws, "constant_data": xr.Dataset({"x": ("x_dim_0", [1.0, 2])})})
+    trace = xr.DataTree.from_dict(
+        {"posterior": draws, "constant_data": xr.Dataset({"x": ("x_dim_0", [1.0, 2])})}
+    )
     pm.set_data({"x": [8, 9]}, model)
     with pytest.raises(cr.ModelError, match="other values of 'x'"):
         cr.from_pymc(trace, model)
@@ -189,11 +222,20 @@ def test_trace_that_does_not_fit():
     [
         (lambda z: pm.Deterministic("y", z[::-1]), "reversed"),
         (lambda z: pm.Deterministic("y", pt.sort(z)), "no continuation"),
-        (lambda z: pm.Deterministic("y", pt.signal.convolve1d(z, np.ones(3))[:3]), "no continuation"),
-        (lambda z: pm.Deterministic("y", pt.tril(pt.ones((6, 6))) @ pt.tile(z, 2)), "sums over all of time"),
+        (
+            lambda z: pm.Deterministic("y", pt.signal.convolve1d(z, np.ones(3))[:3]),
+            "no continuation",
+        ),
+        (
+            lambda z: pm.Deterministic("y", pt.tril(pt.ones((6, 6))) @ pt.tile(z, 2)),
+            "sums over all of time",
+        ),
         (lambda z: pm.Deterministic("y", pt.concatenate([z, z])), "tiled"),
         (lambda z: pm.ZeroSumNormal("y", observed=[-1, 0, 1]), "share noise"),
-        (lambda z: pm.MvNormal("y", z, np.eye(3) + 0.5, observed=np.zeros(3)), "multivariate over time"),
+        (
+            lambda z: pm.MvNormal("y", z, np.eye(3) + 0.5, observed=np.zeros(3)),
+            "multivariate over time",
+        ),
         (lambda z: pm.Deterministic("y", (z + pm.Normal.dist(shape=3)).cumsum()), "past noise"),
     ],
 )
@@ -214,9 +256,13 @@ def test_potential_on_a_fresh_variable():
 def test_model_and_trace_are_unchanged():
     model, draws = regression(), posterior(b=(2.0, 0.1))
     before = cloudpickle.dumps(model), draws.copy(deep=True)
-    cr.posterior_to_confidence(draws, model, data={"x": [1, 2]}, coords={"point": [8, 9]}, n_samples=3000)
+    cr.posterior_to_confidence(
+        draws, model, data={"x": [1, 2]}, coords={"point": [8, 9]}, n_samples=3000
+    )
     with pytest.raises(ValueError, match="point"):
-        cr.posterior_to_confidence(draws, model, "mean", data={"x": [1, 2]}, coords={"point": [7, 8, 9]})
+        cr.posterior_to_confidence(
+            draws, model, "mean", data={"x": [1, 2]}, coords={"point": [7, 8, 9]}
+        )
     assert cloudpickle.dumps(model) == before[0]
     assert draws.identical(before[1])
     assert draws["b"].values.flags.writeable
@@ -225,9 +271,17 @@ def test_model_and_trace_are_unchanged():
 def test_forms_of_a_trace_agree(tmp_path):
     draws = posterior(drift=(1.0, 0.2), s=(1.0, 0.1)).astype("float32").astype(float)
     xr.DataTree.from_dict({"posterior": draws}).to_netcdf(tmp_path / "trace.nc", engine="h5netcdf")
-    forms = [draws.astype("float32"), draws.transpose(), draws.stack(sample=["chain", "draw"]), tmp_path / "trace.nc"]
+    forms = [
+        draws.astype("float32"),
+        draws.transpose(),
+        draws.stack(sample=["chain", "draw"]),
+        tmp_path / "trace.nc",
+    ]
     with drifting():
-        upper = [cr.posterior_to_confidence(form, steps=3, random_seed=1).upper for form in [draws, *forms]]
+        upper = [
+            cr.posterior_to_confidence(form, steps=3, random_seed=1).upper
+            for form in [draws, *forms]
+        ]
     assert all(other.identical(upper[0]) for other in upper[1:])
 
 
@@ -236,27 +290,41 @@ def test_invalid_parameters_count_as_outside():
         pm.Poisson("y", pm.Normal("rate"), shape=3)
     draws = posterior(rate=5.0)
     draws["rate"][:, ::50] = -1
-    result = cr.certify(cr.from_pymc(draws, model, "y"), cr.Band(lower=0), given="draws", random_seed=1)
+    result = cr.certify(
+        cr.from_pymc(draws, model, "y"), cr.Band(lower=0), given="draws", random_seed=1
+    )
     assert result.certificate.delta_lower < 0.021 and result.delta > 0.019
     assert "NaN or infinite" in repr(result)
 
 
 def test_a_scalar_scenario_reaches_a_compiled_loop():
     with pm.Model() as model:
-        pm.GaussianRandomWalk("y", 2 ** pm.Data("s", 1.0), 1e-9, init_dist=START(), observed=[0.0, 1.0])
+        pm.GaussianRandomWalk(
+            "y", 2 ** pm.Data("s", 1.0), 1e-9, init_dist=START(), observed=[0.0, 1.0]
+        )
     np.testing.assert_allclose(first(cr.from_pymc(None, model, steps=2, data={"s": 3})), [9, 17])
 
 
 def test_one_whole_cycle_of_seasons_is_repeated():
     with pm.Model() as model:
         pm.Deterministic("y", pm.Normal("season", shape=4)[pt.arange(4) % 4])
-    np.testing.assert_allclose(first(cr.from_pymc(posterior(season=[0.0, 1, 2, 3]), model, "y", steps=2)), [0, 1])
+    np.testing.assert_allclose(
+        first(cr.from_pymc(posterior(season=[0.0, 1, 2, 3]), model, "y", steps=2)), [0, 1]
+    )
 
 
 def test_new_data_on_a_dimension_without_labels():
     with pm.Model() as model:
-        pm.Normal("y", pm.Normal("b") * pm.Data("x", [1.0, 2], dims="row"), 1e-9, observed=[0, 0], dims="row")
-    np.testing.assert_allclose(first(cr.from_pymc(posterior(b=2.0), model, data={"x": [3, 4, 5]})), [6, 8, 10])
+        pm.Normal(
+            "y",
+            pm.Normal("b") * pm.Data("x", [1.0, 2], dims="row"),
+            1e-9,
+            observed=[0, 0],
+            dims="row",
+        )
+    np.testing.assert_allclose(
+        first(cr.from_pymc(posterior(b=2.0), model, data={"x": [3, 4, 5]})), [6, 8, 10]
+    )
 
 
 def test_an_index_past_the_groups_names_the_remedy():

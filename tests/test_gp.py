@@ -15,10 +15,16 @@ from pymc_confreg.gp.functions import Functions
 from pymc_confreg.gp.likelihood import log_marginal
 from tests.helpers import assert_same_law, posterior
 
-PEERS = {"se": RBF, "matern32": lambda ls: Matern(ls, nu=1.5), "matern52": lambda ls: Matern(ls, nu=2.5)}
+PEERS = {
+    "se": RBF,
+    "matern32": lambda ls: Matern(ls, nu=1.5),
+    "matern52": lambda ls: Matern(ls, nu=2.5),
+}
 RNG = np.random.default_rng(0)
 X = RNG.uniform(-2, 2, (60, 2))
-Y = np.column_stack([np.sin(X[:, 0]) + 0.3 * X[:, 1], np.cos(X.sum(1))]) + 0.1 * RNG.normal(size=(60, 2))
+Y = np.column_stack([np.sin(X[:, 0]) + 0.3 * X[:, 1], np.cos(X.sum(1))]) + 0.1 * RNG.normal(
+    size=(60, 2)
+)
 SMOOTH = {"lengthscale": 1.0, "amplitude": 1.0}
 
 
@@ -47,7 +53,9 @@ def test_same_normals_give_the_dense_trajectories(kernel):
     for i, function in enumerate(dense):
         # Our functions are first drawn at their basis points.
         points = gp.basis(i).points.T * scales + X[0]
-        for point, normal in zip(points, np.random.default_rng(i).normal(size=len(points)), strict=True):
+        for point, normal in zip(
+            points, np.random.default_rng(i).normal(size=len(points)), strict=True
+        ):
             function(point, normal)
     a = b = np.array([2.5, -1.0])
     for normals in np.random.default_rng(9).normal(size=(8, 2)):
@@ -60,20 +68,26 @@ def test_same_normals_give_the_dense_trajectories(kernel):
 @pytest.mark.parametrize("kernel", PEERS)
 def test_joint_law_at_given_inputs_is_the_posterior(kernel, sampled):
     x = np.column_stack([np.zeros(60), X[:, 0]])
-    gp = cr.gp.GaussianProcess(x, Y[:, 0], lengthscale=[1e9, 1], amplitude=2, noise_sd=0.3, kernel=kernel)
+    gp = cr.gp.GaussianProcess(
+        x, Y[:, 0], lengthscale=[1e9, 1], amplitude=2, noise_sd=0.3, kernel=kernel
+    )
     if sampled:
         draws = posterior(draws=1, lengthscale=[[1e9, 1.0]], amplitude=[2.0], noise_sd=[0.3])
         gp = gp.sampled(x, Y[:, 0], draws, (), kernel=kernel)
     visits = np.array([0, 1.9, 2.5, 2.5, 3, 5, 2.7])
-    ours = cr.simulate(cr.from_gp(gp, x0=0, steps=7, inputs=visits, process_sd=0), 8000, random_seed=0)["x"].values[
-        :, 1:, 0
-    ]
-    peer = GaussianProcessRegressor(4 * PEERS[kernel](1.0), alpha=0.09, optimizer=None).fit(X[:, :1], Y[:, 0])
+    ours = cr.simulate(
+        cr.from_gp(gp, x0=0, steps=7, inputs=visits, process_sd=0), 8000, random_seed=0
+    )["x"].values[:, 1:, 0]
+    peer = GaussianProcessRegressor(4 * PEERS[kernel](1.0), alpha=0.09, optimizer=None).fit(
+        X[:, :1], Y[:, 0]
+    )
     mean, covariance = peer.predict(visits[:, None], return_cov=True)
     assert_same_law(ours, np.random.default_rng(0).multivariate_normal(mean, covariance, 8000))
     np.testing.assert_allclose(ours[:, 2], ours[:, 3], atol=1e-4)
     predicted = gp.predict(np.column_stack([0 * visits, visits]))
-    np.testing.assert_allclose(np.squeeze(predicted), [mean, np.sqrt(np.diag(covariance))], atol=1e-3)
+    np.testing.assert_allclose(
+        np.squeeze(predicted), [mean, np.sqrt(np.diag(covariance))], atol=1e-3
+    )
 
 
 def test_correlation_along_a_path_is_kept():
@@ -90,7 +104,9 @@ def test_repeated_points_no_noise_and_settling():
     gp = cr.gp.GaussianProcess(x, 0.97 * x, noise_sd=0, **SMOOTH)
     paths = cr.simulate(cr.from_gp(gp, x0=0.9, steps=600), 50, random_seed=0)["x"].values[..., 0]
     np.testing.assert_allclose(paths, np.tile(0.9 * 0.97 ** np.arange(601), (50, 1)), atol=1e-4)
-    creeping = cr.gp.GaussianProcess([], [], lengthscale=1, amplitude=0.01, noise_sd=0, mean="identity")
+    creeping = cr.gp.GaussianProcess(
+        [], [], lengthscale=1, amplitude=0.01, noise_sd=0, mean="identity"
+    )
     paths = cr.simulate(cr.from_gp(creeping, x0=0, steps=2000), 200, random_seed=0)["x"].values
     assert abs(np.diff(paths, axis=1)).max() < 0.06 and abs(np.diff(paths, 2, axis=1)).max() < 1e-3
 
@@ -99,7 +115,9 @@ def test_repeated_points_no_noise_and_settling():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_fit_reaches_scikit_learn_at_any_scale(kernel):
     peer = GaussianProcessRegressor(
-        ConstantKernel() * PEERS[kernel]([1, 1]) + WhiteKernel(), n_restarts_optimizer=3, random_state=0
+        ConstantKernel() * PEERS[kernel]([1, 1]) + WhiteKernel(),
+        n_restarts_optimizer=3,
+        random_state=0,
     )
     best = [peer.fit(X, y).log_marginal_likelihood_value_ for y in Y.T]
     gp = cr.gp.fit(1e6 + X * [1e-3, 1e4], 1e-5 * Y, kernel=kernel, method="ml")
@@ -118,10 +136,17 @@ def test_likelihood_gradient(kind):
 
 
 def test_linear_mean_carries_its_uncertainty():
-    gp = cr.gp.GaussianProcess(X[:, 0], Y[:, 0], lengthscale=1, amplitude=1e-6, noise_sd=0.5, mean="linear")
+    gp = cr.gp.GaussianProcess(
+        X[:, 0], Y[:, 0], lengthscale=1, amplitude=1e-6, noise_sd=0.5, mean="linear"
+    )
     design, far = np.vander(X[:, 0], 2), np.array([50, 1])
-    expected = (far @ np.linalg.lstsq(design, Y[:, 0])[0], 0.5 * np.sqrt(far @ np.linalg.inv(design.T @ design) @ far))
-    ours = cr.simulate(cr.from_gp(gp, x0=50, steps=1, process_sd=0), 20_000, random_seed=0)["x"].values[:, 1, 0]
+    expected = (
+        far @ np.linalg.lstsq(design, Y[:, 0])[0],
+        0.5 * np.sqrt(far @ np.linalg.inv(design.T @ design) @ far),
+    )
+    ours = cr.simulate(cr.from_gp(gp, x0=50, steps=1, process_sd=0), 20_000, random_seed=0)[
+        "x"
+    ].values[:, 1, 0]
     np.testing.assert_allclose([ours.mean(), ours.std()], expected, rtol=0.04)
 
 
@@ -129,10 +154,20 @@ def test_record_with_lags_and_a_policy():
     u, y = RNG.normal(size=260), np.zeros(260)
     for k in range(1, 259):
         y[k + 1] = 0.9 * y[k] - 0.4 * y[k - 1] + u[k] + 0.5 * u[k - 1] + 1e-3 * RNG.normal()
-    gp = cr.gp.fit(np.where(np.arange(250) == 9, np.nan, y[:250]), u=u[:250], lags=2, input_lags=2, mean="linear")
-    forecast = cr.simulate(cr.from_gp(gp, x0=y[249:251], steps=9, inputs=u[249:259]), 10, random_seed=0)["x"]
+    gp = cr.gp.fit(
+        np.where(np.arange(250) == 9, np.nan, y[:250]),
+        u=u[:250],
+        lags=2,
+        input_lags=2,
+        mean="linear",
+    )
+    forecast = cr.simulate(
+        cr.from_gp(gp, x0=y[249:251], steps=9, inputs=u[249:259]), 10, random_seed=0
+    )["x"]
     np.testing.assert_allclose(forecast.mean("sample")[:, 0], y[250:], atol=0.02)
-    steered = cr.simulate(cr.from_gp(gp, x0=[0, 1], steps=1, policy=lambda x: -0.9 * x[0]), 10, random_seed=0)["x"]
+    steered = cr.simulate(
+        cr.from_gp(gp, x0=[0, 1], steps=1, policy=lambda x: -0.9 * x[0]), 10, random_seed=0
+    )["x"]
     np.testing.assert_allclose(steered[:, 1], 0, atol=0.02)
     runs = cr.gp.fit([X[:30], X[30:]], method="ml")
     np.testing.assert_array_equal(runs.y, np.delete(X, [0, 30], axis=0))
@@ -145,17 +180,23 @@ def test_past_the_limit_of_exact_inference():
         cr.gp.fit(x, y)
     gp = cr.gp.GaussianProcess(x, y, noise_sd=0.1, kernel="matern52", inducing=40, **SMOOTH)
     result = cr.confidence_region(cr.from_gp(gp, x0=1.0, steps=1, process_sd=0), n_samples=1000)
-    assert "40 inducing points" in repr(result) and result.center["x"][1, 0] == pytest.approx(np.sin(1), abs=0.02)
+    assert "40 inducing points" in repr(result) and result.center["x"][1, 0] == pytest.approx(
+        np.sin(1), abs=0.02
+    )
 
 
 def test_each_trajectory_draws_its_hyperparameters():
     with pm.Model() as model:
-        marginal = pm.gp.Marginal(cov_func=pm.HalfNormal("eta") ** 2 * pm.gp.cov.Matern52(1, pm.HalfNormal("ls")))
+        marginal = pm.gp.Marginal(
+            cov_func=pm.HalfNormal("eta") ** 2 * pm.gp.cov.Matern52(1, pm.HalfNormal("ls"))
+        )
         marginal.marginal_likelihood("y", X[:, :1], Y[:, 0], sigma=0.1)
     draws = posterior(chains=2, draws=10, eta=1.0, ls=(1.0, 0.05))
     draws["eta"][1] = 5
     paths = cr.simulate(
-        cr.from_gp(cr.gp.from_marginal(draws, model, marginal), x0=99.0, steps=1, process_sd=0), 20_000, random_seed=0
+        cr.from_gp(cr.gp.from_marginal(draws, model, marginal), x0=99.0, steps=1, process_sd=0),
+        20_000,
+        random_seed=0,
     )
     np.testing.assert_allclose(paths["x"][:, 1, 0].groupby("chain").std(), [1, 5], rtol=0.05)
 
@@ -167,14 +208,17 @@ def test_the_default_mixture_stands_for_the_sampled_posterior():
         assert (abs(gap) < 5 * np.log(draws).std(axis=0) / np.sqrt(32)).all()
     assert gp.posterior.sizes["chain"] == 4 and 0.05 < gp.noise_sd[0] < 0.2
     assert (
-        cr.confidence_region(cr.from_gp(gp, x0=0, steps=3, inputs=[0, 1, 0]), random_seed=0).certificate.given
+        cr.confidence_region(
+            cr.from_gp(gp, x0=0, steps=3, inputs=[0, 1, 0]), random_seed=0
+        ).certificate.given
         == "posterior"
     )
 
 
 def test_true_systems_stay_inside_and_redrawing_fails():
     exact, redrawn = (
-        np.mean([gp_coverage.coverage(method, 20, seed) for seed in range(10)]) for method in ("known", "redrawn")
+        np.mean([gp_coverage.coverage(method, 20, seed) for seed in range(10)])
+        for method in ("known", "redrawn")
     )
     assert exact > 0.95 - 5 * np.sqrt(0.05 / 4000) and redrawn < 0.8
 
@@ -187,7 +231,9 @@ def test_the_papers_experiment():
 
 def test_states_keep_their_names():
     table = pd.DataFrame(X, columns=["angle", "speed"])
-    simulator = cr.from_gp(cr.gp.fit(table, method="ml"), x0=pd.Series({"speed": 1, "angle": 2}), steps=1)
+    simulator = cr.from_gp(
+        cr.gp.fit(table, method="ml"), x0=pd.Series({"speed": 1, "angle": 2}), steps=1
+    )
     assert cr.simulate(simulator, 1)["x"].sel(state="angle")[0, 0] == 2
 
 
@@ -216,14 +262,18 @@ def test_hyperparameters_on_a_curved_ridge(monkeypatch):
 def test_costly_trajectories_get_a_smaller_default_batch():
     simulator = cr.from_gp(cr.gp.GaussianProcess(X, Y, noise_sd=0.1, **SMOOTH), x0=[0, 0], steps=3)
     assert cr.confidence_region(simulator).certificate.n_samples == 50_000
-    long = cr.from_gp(cr.gp.GaussianProcess(X, Y, noise_sd=0.1, kernel="matern32", **SMOOTH), x0=[0, 0], steps=600)
+    long = cr.from_gp(
+        cr.gp.GaussianProcess(X, Y, noise_sd=0.1, kernel="matern32", **SMOOTH), x0=[0, 0], steps=600
+    )
     simulator.cost = long.cost
     assert cr.confidence_region(simulator).certificate.n_samples == 1000
 
 
 def labelled_record():
     days, rng = pd.date_range("2020", periods=60), np.random.default_rng(0)
-    return pd.DataFrame(X, days, ["level", "heat"]), pd.DataFrame(rng.normal(size=(60, 2)), days, ["pump", "fan"])
+    return pd.DataFrame(X, days, ["level", "heat"]), pd.DataFrame(
+        rng.normal(size=(60, 2)), days, ["pump", "fan"]
+    )
 
 
 def test_columns_and_rows_are_matched_by_label():
@@ -232,7 +282,9 @@ def test_columns_and_rows_are_matched_by_label():
     np.testing.assert_array_equal(gp.x, shuffled.x)
 
     def paths(columns, **options):
-        sensor = cr.gp.GaussianProcess(states[columns], X[:, 0], lengthscale=9, amplitude=9, noise_sd=0)
+        sensor = cr.gp.GaussianProcess(
+            states[columns], X[:, 0], lengthscale=9, amplitude=9, noise_sd=0
+        )
         np.testing.assert_allclose(sensor.predict(states)[0], X[:, :1], atol=1e-3)
         return cr.simulate(cr.from_gp(gp, steps=2, observation=sensor, **options), 5, random_seed=0)
 
@@ -267,7 +319,10 @@ def test_bad_rollouts(options, message):
         (lambda x, u: cr.gp.fit(x.reset_index()), "only numbers"),
         (lambda x, u: cr.gp.fit(x, lag=3), "'lag'"),
         (lambda x, u: cr.gp.fit(x, u=(0.7 * x).astype("float32"), mean="linear"), "Drop one"),
-        (lambda x, u: cr.from_gp(cr.gp.fit(u.join(x), x, method="ml"), x0=[0, 0], steps=1), "begin with its states"),
+        (
+            lambda x, u: cr.from_gp(cr.gp.fit(u.join(x), x, method="ml"), x0=[0, 0], steps=1),
+            "begin with its states",
+        ),
     ],
 )
 def test_bad_records(call, message):
@@ -278,4 +333,6 @@ def test_bad_records(call, message):
 def test_nearly_collinear_inputs_leave_the_noise_right():
     x = np.random.default_rng(0).uniform(-2, 2, 200)
     y = np.random.default_rng(1).normal(0.5 * x + 0.4 * np.sin(6 * x), 0.01)
-    assert cr.gp.fit(x, y, (-0.7 * x).round(4), mean="linear").noise_sd[0] == pytest.approx(0.01, rel=0.3)
+    assert cr.gp.fit(x, y, (-0.7 * x).round(4), mean="linear").noise_sd[0] == pytest.approx(
+        0.01, rel=0.3
+    )

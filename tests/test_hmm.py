@@ -22,7 +22,9 @@ CYCLE = np.array([[0.5, 0.5, 0], [0, 0.5, 0.5], [0, 0, 1]])
 
 def two_states(observed, **options):
     with pm.Model() as model:
-        cr.HiddenMarkov("y", P2, pm.Normal.dist(pm.Normal("mu", shape=2), 1), observed=observed, **options)
+        cr.HiddenMarkov(
+            "y", P2, pm.Normal.dist(pm.Normal("mu", shape=2), 1), observed=observed, **options
+        )
     return model
 
 
@@ -50,7 +52,8 @@ def test_known_likelihoods_with_finite_gradients(observed, expected):
 
 
 @pytest.mark.parametrize(
-    "y", [[0.3, 4.0, 1.0, 9.0, 8.0], [900.0, 0.0, -500.0, 800.0, 0.0], [0.0, 60.0, -900.0, 0.0, 0.0]]
+    "y",
+    [[0.3, 4.0, 1.0, 9.0, 8.0], [900.0, 0.0, -500.0, 800.0, 0.0], [0.0, 60.0, -900.0, 0.0, 0.0]],
 )
 @pytest.mark.parametrize("P", [CYCLE, np.random.default_rng(0).dirichlet(np.ones(3), (5, 3))])
 def test_everything_against_enumeration(y, P):
@@ -60,10 +63,14 @@ def test_everything_against_enumeration(y, P):
     paths, joint = enumerated(stats.norm.logpdf(np.array(y)[:, None], means), P, first)
     assert evaluate(pm.logp(variable, y)) == pytest.approx(special.logsumexp(joint), rel=1e-12)
     smoothed = np.tensordot(special.softmax(joint), np.eye(3)[paths], 1)
-    np.testing.assert_allclose(cr.hmm.state_probabilities(None, model)["smoothed"], smoothed, atol=1e-9)
+    np.testing.assert_allclose(
+        cr.hmm.state_probabilities(None, model)["smoothed"], smoothed, atol=1e-9
+    )
     np.testing.assert_array_equal(cr.hmm.likeliest_path(None, model), paths[joint.argmax()])
     drawn = cr.hmm.sample_paths(posterior(unused=0.0), model, random_seed=0).values.reshape(-1, 5)
-    assert_share((drawn == paths[joint.argmax()]).all(axis=1).sum(), 2000, special.softmax(joint).max())
+    assert_share(
+        (drawn == paths[joint.argmax()]).all(axis=1).sum(), 2000, special.softmax(joint).max()
+    )
 
 
 def test_against_hmmlearn_on_a_million_values_and_in_two_dimensions():
@@ -90,7 +97,10 @@ def test_gradient_against_finite_differences(mask):
     weights = pt.exp(theta[:9].reshape((3, 3))) * mask
     emission = pm.StudentT.dist(nu=4, mu=4 * theta[9:12], sigma=1)
     logp = pm.logp(
-        cr.HiddenMarkov.dist(weights / weights.sum(1, keepdims=True), emission, pt.special.softmax(theta[12:]) * 1), y
+        cr.HiddenMarkov.dist(
+            weights / weights.sum(1, keepdims=True), emission, pt.special.softmax(theta[12:]) * 1
+        ),
+        y,
     )
     total = (logp * [1, 2]).sum()
     function = pytensor.function([theta], [total, pytensor.grad(total, theta)])
@@ -107,15 +117,21 @@ def test_forecast_starts_from_the_filtered_state():
     assert list(cr.confidence_region(simulator).lower) == ["y"]
 
 
-@pytest.mark.parametrize("law", [pm.Poisson.dist, lambda rate: pm.Censored.dist(pm.Poisson.dist(rate), None, 10**6)])
+@pytest.mark.parametrize(
+    "law", [pm.Poisson.dist, lambda rate: pm.Censored.dist(pm.Poisson.dist(rate), None, 10**6)]
+)
 def test_forecast_with_covariates_gaps_and_several_sequences(law):
     with pm.Model() as model:
         x = pm.Data("x", np.zeros(3))
         leave = pt.sigmoid(x)
         P = pt.stack([pt.stack([1 - leave, leave], -1), pt.ones((3, 1)) * [0.3, 0.7]], -2)
-        cr.HiddenMarkov("y", P, law(pt.exp(x[:, None]) * [1, 50]), observed=[[1, np.nan, 0], [0, 50, 50]])
+        cr.HiddenMarkov(
+            "y", P, law(pt.exp(x[:, None]) * [1, 50]), observed=[[1, np.nan, 0], [0, 50, 50]]
+        )
     future, rng, n = np.array([-2.0, 1.0]), np.random.default_rng(0), 20_000
-    ours = cr.simulate(cr.from_pymc(None, model, steps=2, data={"x": future}), n, random_seed=0)["y"]
+    ours = cr.simulate(cr.from_pymc(None, model, steps=2, data={"x": future}), n, random_seed=0)[
+        "y"
+    ]
     state, theirs = np.tile([0, 1], (n, 1)), []
     for value in future:
         state = (rng.random((n, 2)) < np.where(state, 0.7, special.expit(value))).astype(int)
@@ -125,15 +141,21 @@ def test_forecast_with_covariates_gaps_and_several_sequences(law):
 
 
 def test_pymc_can_draw_it():
-    dist = cr.HiddenMarkov.dist(paper_hmm.P, pm.Normal.dist(paper_hmm.MEANS, 0.5), np.eye(5)[4], shape=(5000, 10))
+    dist = cr.HiddenMarkov.dist(
+        paper_hmm.P, pm.Normal.dist(paper_hmm.MEANS, 0.5), np.eye(5)[4], shape=(5000, 10)
+    )
     ours = cr.hmm.from_state(None, paper_hmm.exact_model(), state=4, steps=9)
-    assert_same_law(cr.simulate(ours, 5000, random_seed=0)["y"].values, pm.draw(dist, random_seed=0))
+    assert_same_law(
+        cr.simulate(ours, 5000, random_seed=0)["y"].values, pm.draw(dist, random_seed=0)
+    )
 
 
 @pytest.mark.parametrize(("prob", "most"), [(0.6, 9), (0.95, 20)])
 def test_state_regions_of_the_paper_against_enumeration(prob, most):
     simulator = cr.hmm.from_state(None, paper_hmm.exact_model(), state=4, steps=9)
-    result = cr.confidence_region(simulator, var_names="y_state", prob=prob, n_samples=100_000, random_seed=0)
+    result = cr.confidence_region(
+        simulator, var_names="y_state", prob=prob, n_samples=100_000, random_seed=0
+    )
     moves = np.array(list(itertools.product([0, 1], repeat=9)))
     paths = np.column_stack([np.full(512, 4), (4 - moves.cumsum(axis=1)) % 5])
     assert np.where(moves, 0.95, 0.05).prod(axis=1) @ result.contains(paths).values >= prob
@@ -144,14 +166,20 @@ def test_chains_with_other_numberings():
     y = np.random.default_rng(0).normal(np.repeat([0, 3, 0, 3], 20))
     with pm.Model() as model:
         cr.HiddenMarkov(
-            "y", pm.Dirichlet("P", np.ones((2, 2))), pm.Normal.dist(pm.Normal("mu", shape=2), 1), observed=y
+            "y",
+            pm.Dirichlet("P", np.ones((2, 2))),
+            pm.Normal.dist(pm.Normal("mu", shape=2), 1),
+            observed=y,
         )
     draws = posterior(mu=([0.0, 3.0], 0.1), P=P2)
     swapped = draws.copy(deep=True)
     swapped["mu"].values[1::2] = draws["mu"].values[1::2, :, ::-1]
     swapped["P"].values[1::2] = P2[::-1, ::-1]
     xr.testing.assert_allclose(cr.hmm.relabel(swapped, model), draws)
-    regions = [cr.posterior_to_confidence(trace, model, steps=4, random_seed=0) for trace in (draws, swapped)]
+    regions = [
+        cr.posterior_to_confidence(trace, model, steps=4, random_seed=0)
+        for trace in (draws, swapped)
+    ]
     assert regions[0].intervals.identical(regions[1].intervals)
     with pytest.raises(cr.ModelError, match="changes the likelihood"):
         cr.hmm.relabel(swapped, model, state_dims="mu_dim_0")
@@ -160,7 +188,9 @@ def test_chains_with_other_numberings():
 def test_the_papers_experiment():
     results, table = paper_hmm.run()
     assert table.loc["exact", "states per step"] == 1
-    assert (table["δ by Clopper-Pearson"] < table["δ by Lemma 1"]).all() and (table["δ by Lemma 1"] < 0.44).all()
+    assert (table["δ by Clopper-Pearson"] < table["δ by Lemma 1"]).all() and (
+        table["δ by Lemma 1"] < 0.44
+    ).all()
     cr.plot_region(results["learned"], compare={"exact": results["exact"]})
 
 
@@ -169,9 +199,13 @@ def test_poisson_fit_keeps_labels_and_gaps():
         np.random.default_rng(0).poisson(np.repeat([3, 20, 3, 20], 25)),
         pd.period_range("1960Q1", periods=100, freq="Q"),
     )
-    idata, model = cr.hmm.fit(counts.where(np.arange(100) != 7), 2, "poisson", random_seed=0, progressbar=False)
+    idata, model = cr.hmm.fit(
+        counts.where(np.arange(100) != 7), 2, "poisson", random_seed=0, progressbar=False
+    )
     np.testing.assert_allclose(idata.posterior["rate"].mean(["chain", "draw"]), [3, 20], rtol=0.25)
-    assert str(cr.posterior_to_confidence(idata, model, steps=2).lower.indexes["time"][0]) == "1985Q1"
+    assert (
+        str(cr.posterior_to_confidence(idata, model, steps=2).lower.indexes["time"][0]) == "1985Q1"
+    )
 
 
 def test_more_states_than_the_data_has():

@@ -27,25 +27,41 @@ def roll(step, state):
 
 
 def ar2():
-    pm.AR("y", pm.Normal("rho", shape=3), pm.HalfNormal("s"), constant=True, init_dist=START(), observed=PAST)
+    pm.AR(
+        "y",
+        pm.Normal("rho", shape=3),
+        pm.HalfNormal("s"),
+        constant=True,
+        init_dist=START(),
+        observed=PAST,
+    )
 
     def reference(p, rng):
         c, a, b = p["rho"].T
-        return roll(lambda x, k: (c + a * x[0] + b * x[1] + p["s"] * rng.normal(size=N), x[0]), (PAST[-1], PAST[-2]))
+        return roll(
+            lambda x, k: (c + a * x[0] + b * x[1] + p["s"] * rng.normal(size=N), x[0]),
+            (PAST[-1], PAST[-2]),
+        )
 
     return {"rho": ([1, 0.6, -0.3], 0.1), "s": (0.5, 0.05)}, {}, reference
 
 
 def ar_panel():
-    pm.AR("y", pm.Normal("rho", shape=(3, 1)), np.array([1, 2, 3]), init_dist=START(), observed=PANEL)
-    reference = lambda p, rng: roll(lambda x, k: p["rho"][..., 0] * x + rng.normal(0, [1, 2, 3], (N, 3)), PANEL[:, -1])
+    pm.AR(
+        "y", pm.Normal("rho", shape=(3, 1)), np.array([1, 2, 3]), init_dist=START(), observed=PANEL
+    )
+    reference = lambda p, rng: roll(
+        lambda x, k: p["rho"][..., 0] * x + rng.normal(0, [1, 2, 3], (N, 3)), PANEL[:, -1]
+    )
     return {"rho": ([[0.9], [0.1], [-0.7]], 0.1)}, {}, reference
 
 
 def ar_with_gaps():
     gappy = np.where(np.isin(np.arange(T), [3, T - 1]), np.nan, PAST)
     pm.AR("y", [0.8], 0.3, init_dist=START(), observed=gappy)
-    reference = lambda p, rng: roll(lambda x, k: 0.8 * x + 0.3 * rng.normal(size=N), p["y_unobserved"][:, 1])
+    reference = lambda p, rng: roll(
+        lambda x, k: 0.8 * x + 0.3 * rng.normal(size=N), p["y_unobserved"][:, 1]
+    )
     return {"y_unobserved": ([0.0, 7.0], 1)}, {}, reference
 
 
@@ -67,17 +83,35 @@ def local_level_with_gaps():
 def multivariate_walk():
     covariance = np.array([[1, 0.8, 0], [0.8, 1, 0], [0, 0, 4]])
     pm.MvGaussianRandomWalk(
-        "y", pm.Normal("mu", shape=3), cov=covariance, init_dist=pm.MvNormal.dist(0, np.eye(3)), observed=PANEL.T
+        "y",
+        pm.Normal("mu", shape=3),
+        cov=covariance,
+        init_dist=pm.MvNormal.dist(0, np.eye(3)),
+        observed=PANEL.T,
     )
-    step = lambda p, rng: lambda x, k: x + p["mu"] + rng.multivariate_normal(np.zeros(3), covariance, N)
-    return {"mu": ([1, 0, -1], 0.3)}, {}, lambda p, rng: roll(step(p, rng), PANEL[:, -1]).swapaxes(1, 2)
+    step = lambda p, rng: (
+        lambda x, k: x + p["mu"] + rng.multivariate_normal(np.zeros(3), covariance, N)
+    )
+    return (
+        {"mu": ([1, 0, -1], 0.3)},
+        {},
+        lambda p, rng: roll(step(p, rng), PANEL[:, -1]).swapaxes(1, 2),
+    )
 
 
 def student_walk():
     start = pm.MvNormal.dist(0, np.eye(3))
-    pm.MvStudentTRandomWalk("y", nu=5, mu=pm.Normal("mu", shape=3), scale=np.eye(3), init_dist=start, observed=PANEL.T)
-    step = lambda p, rng: lambda x, k: x + p["mu"] + rng.normal(size=(N, 3)) / np.sqrt(rng.chisquare(5, (N, 1)) / 5)
-    return {"mu": ([1, 0, -1], 0.3)}, {}, lambda p, rng: roll(step(p, rng), PANEL[:, -1]).swapaxes(1, 2)
+    pm.MvStudentTRandomWalk(
+        "y", nu=5, mu=pm.Normal("mu", shape=3), scale=np.eye(3), init_dist=start, observed=PANEL.T
+    )
+    step = lambda p, rng: (
+        lambda x, k: x + p["mu"] + rng.normal(size=(N, 3)) / np.sqrt(rng.chisquare(5, (N, 1)) / 5)
+    )
+    return (
+        {"mu": ([1, 0, -1], 0.3)},
+        {},
+        lambda p, rng: roll(step(p, rng), PANEL[:, -1]).swapaxes(1, 2),
+    )
 
 
 def garch():
@@ -100,7 +134,9 @@ def euler_maruyama():
     sde = lambda x, rate: (-rate * pt.sin(x), 0.5 + 0.1 * x**2)
     pm.EulerMaruyama("y", 0.1, sde, (pm.Normal("rate"),), init_dist=START(), observed=PAST)
     step = lambda p, rng: (
-        lambda x, k: x - 0.1 * p["rate"] * np.sin(x) + 0.1**0.5 * (0.5 + 0.1 * x**2) * rng.normal(size=N)
+        lambda x, k: (
+            x - 0.1 * p["rate"] * np.sin(x) + 0.1**0.5 * (0.5 + 0.1 * x**2) * rng.normal(size=N)
+        )
     )
     return {"rate": (3.0, 1)}, {}, lambda p, rng: roll(step(p, rng), PAST[-1])
 
@@ -109,7 +145,9 @@ def cumsum_walk_with_counts():
     level = pt.concatenate([[pm.Normal("first")], 0.1 * pm.Normal("z", shape=T - 1)]).cumsum()
     pm.Poisson("y", pt.exp(level), observed=np.arange(T))
     step = lambda rng: lambda x, k: x + 0.1 * rng.normal(size=N)
-    reference = lambda p, rng: rng.poisson(np.exp(roll(step(rng), p["first"] + 0.1 * p["z"].sum(1))))
+    reference = lambda p, rng: rng.poisson(
+        np.exp(roll(step(rng), p["first"] + 0.1 * p["z"].sum(1)))
+    )
     return {"first": (2.0, 0.1), "z": (np.ones(T - 1), 0.5)}, {}, reference
 
 
@@ -117,19 +155,30 @@ def stochastic_volatility():
     h = pm.AR("h", [0.9], 0.3, init_dist=START(), shape=T)
     pm.Normal("y", 0, pt.exp(h / 2), observed=PAST)
     step = lambda rng: lambda x, k: 0.9 * x + 0.3 * rng.normal(size=N)
-    return {"h": (PAST, 1)}, {}, lambda p, rng: rng.normal(0, np.exp(roll(step(rng), p["h"][:, -1]) / 2))
+    return (
+        {"h": (PAST, 1)},
+        {},
+        lambda p, rng: rng.normal(0, np.exp(roll(step(rng), p["h"][:, -1]) / 2)),
+    )
 
 
 def trend_season_regression():
     x, quarter = pm.Data("x", X[:T]), pm.Data("quarter", np.arange(T) % 4)
     trend = 0.5 * pt.arange(T) + pm.GaussianRandomWalk("level", 0, 0.2, init_dist=START(), shape=T)
-    mean = trend + pm.Normal("season", shape=4)[quarter] + (x - x.mean(axis=0)) @ pm.Normal("b", shape=2)
+    mean = (
+        trend
+        + pm.Normal("season", shape=4)[quarter]
+        + (x - x.mean(axis=0)) @ pm.Normal("b", shape=2)
+    )
     pm.Normal("y", mean, 0.3, observed=PAST)
     future = np.arange(T, T + K)
 
     def reference(p, rng):
         level = roll(lambda x, k: x + 0.2 * rng.normal(size=N), p["level"][:, -1])
-        return rng.normal(0.5 * future + level + p["season"][:, future % 4] + p["b"] @ (X[T:] - X[:T].mean(0)).T, 0.3)
+        return rng.normal(
+            0.5 * future + level + p["season"][:, future % 4] + p["b"] @ (X[T:] - X[:T].mean(0)).T,
+            0.3,
+        )
 
     draws = {"level": (PAST, 0.1), "season": ([3, 0, -3, 1], 0.2), "b": ([2, -1], 0.2)}
     return draws, {"data": {"x": X[T:], "quarter": future % 4}}, reference
@@ -140,7 +189,9 @@ def lagged_state():
     pm.Normal("y", level[1:] + 2 * level[:-1], 0.1, observed=PAST[1:])
 
     def reference(p, rng):
-        level = np.hstack([p["level"][:, -1:], roll(lambda x, k: x + rng.normal(size=N), p["level"][:, -1])])
+        level = np.hstack(
+            [p["level"][:, -1:], roll(lambda x, k: x + rng.normal(size=N), p["level"][:, -1])]
+        )
         return rng.normal(level[:, 1:] + 2 * level[:, :-1], 0.1)
 
     return {"level": (PAST, 0.3)}, {}, reference
@@ -157,7 +208,9 @@ def zero_inflated_walk():
 def censored_walk():
     level = pm.GaussianRandomWalk("level", 0, 1, init_dist=START(), shape=T)
     pm.Censored("y", pm.Normal.dist(level, 0.5), lower=0, upper=None, observed=np.abs(PAST))
-    reference = lambda p, rng: rng.normal(roll(lambda x, k: x + rng.normal(size=N), p["level"][:, -1]), 0.5).clip(0)
+    reference = lambda p, rng: rng.normal(
+        roll(lambda x, k: x + rng.normal(size=N), p["level"][:, -1]), 0.5
+    ).clip(0)
     return {"level": (np.linspace(3, 0, T), 0.2)}, {}, reference
 
 
@@ -184,13 +237,19 @@ def tanh_scan(a, size):
 
 def observed_scan():
     pm.CustomDist("y", pm.Normal("a"), dist=tanh_scan, observed=PAST)
-    return ({"a": (1.5, 0.2)}, {}, lambda p, rng: roll(lambda x, k: rng.normal(p["a"] * np.tanh(x), 0.5), PAST[-1]))
+    return (
+        {"a": (1.5, 0.2)},
+        {},
+        lambda p, rng: roll(lambda x, k: rng.normal(p["a"] * np.tanh(x), 0.5), PAST[-1]),
+    )
 
 
 def scenario():
     price = pm.Data("price", 1.0)
     pm.Normal("y", (price * pm.Normal("z", 1, 0.1, shape=T)).cumsum(), 0.1, observed=PAST)
-    reference = lambda p, rng: rng.normal(roll(lambda x, k: x + 5 * rng.normal(1, 0.1, N), p["z"].sum(1)), 0.1)
+    reference = lambda p, rng: rng.normal(
+        roll(lambda x, k: x + 5 * rng.normal(1, 0.1, N), p["z"].sum(1)), 0.1
+    )
     return {"z": (np.ones(T), 0.1)}, {"data": {"price": 5.0}}, reference
 
 
@@ -198,8 +257,23 @@ def scenario():
 @pytest.mark.parametrize(
     "kind",
     [
-        *(ar2, ar_panel, ar_with_gaps, local_level, local_level_with_gaps, multivariate_walk, student_walk, garch),
-        *(euler_maruyama, cumsum_walk_with_counts, stochastic_volatility, trend_season_regression, lagged_state),
+        *(
+            ar2,
+            ar_panel,
+            ar_with_gaps,
+            local_level,
+            local_level_with_gaps,
+            multivariate_walk,
+            student_walk,
+            garch,
+        ),
+        *(
+            euler_maruyama,
+            cumsum_walk_with_counts,
+            stochastic_volatility,
+            trend_season_regression,
+            lagged_state,
+        ),
         *(zero_inflated_walk, censored_walk, deterministic_scan, observed_scan, scenario),
     ],
 )
@@ -218,7 +292,12 @@ def while_scan(a, size):
         return (total + gain, rng), until(total + gain > 3)
 
     totals = pytensor.scan(
-        step, None, [pt.zeros(()), pt.random.shared_rng(seed=None)], [a], n_steps=99, return_updates=False
+        step,
+        None,
+        [pt.zeros(()), pt.random.shared_rng(seed=None)],
+        [a],
+        n_steps=99,
+        return_updates=False,
     )[0]
     return pt.stack([totals[0], totals[-1], totals.shape[0]])
 
@@ -239,8 +318,12 @@ WHOLE_MODELS = {
     ),
     "mixture": lambda a: pm.NormalMixture("y", [0.3, 0.7], pt.stack([a, a + 5]), 1, shape=4),
     "truncated normal": lambda a: pm.TruncatedNormal("y", a * GRID, 1, lower=0),
-    "truncated by inversion": lambda a: pm.Truncated("y", pm.Exponential.dist(pt.exp(a * GRID)), upper=1),
-    "truncated by rejection": lambda a: pm.Truncated("y", pm.Poisson.dist(pt.exp(a * GRID)), lower=1),
+    "truncated by inversion": lambda a: pm.Truncated(
+        "y", pm.Exponential.dist(pt.exp(a * GRID)), upper=1
+    ),
+    "truncated by rejection": lambda a: pm.Truncated(
+        "y", pm.Poisson.dist(pt.exp(a * GRID)), lower=1
+    ),
     "negative binomial": lambda a: pm.NegativeBinomial("y", pt.exp(2 + a * GRID), 3),
     "binomial": lambda a: pm.Binomial("y", 10, logit_p=a * GRID),
     "bernoulli": lambda a: pm.Bernoulli("y", logit_p=a * GRID),
@@ -250,7 +333,10 @@ WHOLE_MODELS = {
     "dirichlet": lambda a: pm.Dirichlet("y", pt.exp(a * GRID)),
     "gamma": lambda a: pm.Gamma("y", mu=pt.exp(a * GRID), sigma=0.5),
     "location and scale": lambda a: pm.Deterministic(
-        "y", pt.stack([d.dist(a, 2) for d in (pm.Laplace, pm.Logistic, pm.Gumbel, pm.Cauchy, pm.LogNormal)])
+        "y",
+        pt.stack(
+            [d.dist(a, 2) for d in (pm.Laplace, pm.Logistic, pm.Gumbel, pm.Cauchy, pm.LogNormal)]
+        ),
     ),
     "positive": lambda a: pm.Deterministic(
         "y", pt.stack([pm.HalfNormal.dist(a**2), pm.Weibull.dist(2, 3), pm.Uniform.dist(a, 9)])
@@ -270,8 +356,12 @@ WHOLE_MODELS = {
     ),
     "while loop": lambda a: pm.CustomDist("y", a, dist=while_scan, signature="()->(n)"),
     "labelled dims": labelled,
-    "integer rates": lambda a: pm.Deterministic("y", a + pt.stack([pm.Exponential.dist(2), pm.Gamma.dist(3, 2)])),
-    "branches": lambda a: pm.Deterministic("y", ifelse(a > 1, a * GRID, GRID) + pt.median(pm.Normal.dist(shape=3))),
+    "integer rates": lambda a: pm.Deterministic(
+        "y", a + pt.stack([pm.Exponential.dist(2), pm.Gamma.dist(3, 2)])
+    ),
+    "branches": lambda a: pm.Deterministic(
+        "y", ifelse(a > 1, a * GRID, GRID) + pt.median(pm.Normal.dist(shape=3))
+    ),
     "correlations": lambda a: pm.Deterministic(
         "y", a * pm.LKJCholeskyCov.dist(2, 2, pm.HalfNormal.dist(), compute_corr=False)
     ),
@@ -285,7 +375,12 @@ def test_any_variable_follows_pymc(kind):
         WHOLE_MODELS[kind](pm.Normal("a"))
     draws = posterior(draws=1000, a=(1.0, 0.3))
     theirs = pm.sample_posterior_predictive(
-        draws, model, var_names=["y"], random_seed=1, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"}
+        draws,
+        model,
+        var_names=["y"],
+        random_seed=1,
+        progressbar=False,
+        compile_kwargs={"mode": "FAST_COMPILE"},
     ).posterior_predictive["y"]
     ours = cr.simulate(cr.from_pymc(draws, model, "y"), 4000, random_seed=2)["y"]
     assert_same_law(ours.values, theirs.values.reshape(4000, -1))

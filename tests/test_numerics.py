@@ -17,7 +17,11 @@ quick = settings(derandomize=True, deadline=None, max_examples=60)
 
 def test_published_figures():
     assert bounds.delta(3765, 3765, method="lederer") == pytest.approx(0.0306357733175, abs=1e-12)
-    assert [bounds.required_samples(d, method="lederer") for d in (0.05, 0.01, 0.001)] == [3765, 470580, 470579563]
+    assert [bounds.required_samples(d, method="lederer") for d in (0.05, 0.01, 0.001)] == [
+        3765,
+        470580,
+        470579563,
+    ]
     assert [bounds.required_samples(d) for d in (0.05, 0.01, 0.001)] == [90, 459, 4603]
 
 
@@ -79,7 +83,9 @@ def test_bad_counts(call):
 def test_diagnostics_match_arviz(rho):
     x = signal.lfilter([1], [1, -rho], np.random.default_rng(0).normal(size=(5, 4, 600)))
     x[0, 0] += 1
-    ess = np.minimum(array_stats.ess(x, method="bulk"), array_stats.ess(x, method="tail", prob=0.05))
+    ess = np.minimum(
+        array_stats.ess(x, method="bulk"), array_stats.ess(x, method="tail", prob=0.05)
+    )
     np.testing.assert_allclose(diagnostics.smallest_ess(x), ess, rtol=0.01)
     np.testing.assert_allclose(diagnostics.rhat(x), array_stats.rhat(x), rtol=1e-9)
 
@@ -100,7 +106,9 @@ def test_ziggurat_closes():
 
 
 def test_elementary_functions():
-    x = np.concatenate([np.linspace(-700, 700, 2001), np.geomspace(1e-300, 30, 999), [np.nan, np.inf, -np.inf, 0]])
+    x = np.concatenate(
+        [np.linspace(-700, 700, 2001), np.geomspace(1e-300, 30, 999), [np.nan, np.inf, -np.inf, 0]]
+    )
     np.testing.assert_allclose([machine.exp(v) for v in x], np.exp(x), rtol=1e-15)
     np.testing.assert_allclose([machine.tanh(v) for v in x], np.tanh(x), rtol=1e-15)
 
@@ -108,7 +116,12 @@ def test_elementary_functions():
 @pytest.mark.parametrize("parameter", [0.01, 0.7, 1.0, 4.5, 29.9, 30.0, 1e4])
 def test_gamma_and_poisson(parameter):
     rng, n = np.random.default_rng(0), 400_000
-    assert stats.kstest(variates.standard_gamma(rng, (n,), parameter), stats.gamma(parameter).cdf).pvalue > RISK
+    assert (
+        stats.kstest(
+            variates.standard_gamma(rng, (n,), parameter), stats.gamma(parameter).cdf
+        ).pvalue
+        > RISK
+    )
     counts = variates.poisson(rng, (n,), parameter)
     for level in stats.poisson.ppf([0.001, 0.3, 0.7, 0.9999], parameter):
         assert_share((counts <= level).sum(), n, stats.poisson.cdf(level, parameter))
@@ -126,4 +139,6 @@ def test_streams_are_numpys_sfc64():
     for peer, own in zip(peers, state.reshape(4, -1).T.copy(), strict=True):
         peer.state = peer.state | {"state": {"state": own}}
     variates._fill_uniform(state, values)
-    np.testing.assert_array_equal(values.T, [(peer.random_raw(len(values)) >> 12) / 2**52 for peer in peers])
+    np.testing.assert_array_equal(
+        values.T, [(peer.random_raw(len(values)) >> 12) / 2**52 for peer in peers]
+    )

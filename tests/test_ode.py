@@ -54,9 +54,13 @@ def test_smoother_and_samples_against_the_dense_posterior(order):
     np.testing.assert_allclose(out["mean"], mean, atol=1e-8)
     np.testing.assert_allclose(out["sd"][[0, 3, 4]], sd.reshape(-1, 2)[[0, 3, 4]], rtol=1e-6)
     np.testing.assert_allclose(out["sd"], sd.reshape(-1, 2), rtol=2e-3)
-    y = cr.simulate(cr.from_ode(None, linear, **options), 40_000, random_seed=0)["y"].values.reshape(40_000, -1)
+    y = cr.simulate(cr.from_ode(None, linear, **options), 40_000, random_seed=0)[
+        "y"
+    ].values.reshape(40_000, -1)
     np.testing.assert_allclose((y.mean(axis=0) - mean.ravel()) / sd, 0, atol=6 / 200)
-    np.testing.assert_allclose((np.cov(y.T) - covariance) / np.outer(sd, sd), 0, atol=6 * 1.42 / 200)
+    np.testing.assert_allclose(
+        (np.cov(y.T) - covariance) / np.outer(sd, sd), 0, atol=6 * 1.42 / 200
+    )
 
 
 @pytest.mark.parametrize("method", ["ek0", "ek1"])
@@ -65,7 +69,9 @@ def test_order_of_convergence(order, method):
     exact = 1 / (1 + 9 * np.exp(-3))
     errors = [
         abs(
-            cr.ode.propagate(logistic, y0=0.1, times=[0, 1], order=order, dt=dt, method=method)["mean"][1].item()
+            cr.ode.propagate(logistic, y0=0.1, times=[0, 1], order=order, dt=dt, method=method)[
+                "mean"
+            ][1].item()
             - exact
         )
         for dt in (1 / 80, 1 / 160)
@@ -88,17 +94,21 @@ def test_fewer_times_change_no_value(dt):
 @pytest.mark.parametrize("dt", [0.1, 0.01])
 def test_the_start_is_uncertain_not_estimated(dt):
     out = cr.ode.propagate(decay, y0=pm.Normal.dist(1, 0.1), times=[0, 1], dt=dt, components=True)
-    assert out["mean"][1].item() == pytest.approx(0.36788, abs=1e-5) and out["sd"][1].item() == pytest.approx(
-        0.036788, abs=1e-6
+    assert out["mean"][1].item() == pytest.approx(0.36788, abs=1e-5) and out["sd"][
+        1
+    ].item() == pytest.approx(0.036788, abs=1e-6)
+    np.testing.assert_allclose(
+        (out["weight"] * out["component_cov"]).sum("node"), out["cov_numerical"]
     )
-    np.testing.assert_allclose((out["weight"] * out["component_cov"]).sum("node"), out["cov_numerical"])
     assert out["cov_numerical"][1] < 1e-6 * out["cov_model"][1]
 
 
 @pytest.mark.parametrize("dt", [0.001, None])
 def test_stiff_samples_are_stable(dt):
     f, times = lambda y, t, p: -1000 * (y - pt.cos(t)) - pt.sin(t), np.linspace(0, 1, 11)
-    y = cr.simulate(cr.from_ode(None, f, y0=1.0, times=times, order=5, dt=dt), 50, random_seed=0)["y"]
+    y = cr.simulate(cr.from_ode(None, f, y0=1.0, times=times, order=5, dt=dt), 50, random_seed=0)[
+        "y"
+    ]
     np.testing.assert_allclose(y[..., 0], np.tile(np.cos(times), (50, 1)), atol=1e-5)
 
 
@@ -122,7 +132,9 @@ def test_stiff_samples_are_stable(dt):
 )
 def test_adaptive_steps_on_hard_problems(f, y0, end):
     times = np.linspace(0, end, 6)
-    exact = integrate.solve_ivp(lambda t, y: f(y, t, None), (0, end), y0, "LSODA", times, rtol=1e-11, atol=1e-13).y.T
+    exact = integrate.solve_ivp(
+        lambda t, y: f(y, t, None), (0, end), y0, "LSODA", times, rtol=1e-11, atol=1e-13
+    ).y.T
     np.testing.assert_allclose(cr.ode.propagate(f, y0=y0, times=times)["mean"], exact, rtol=1e-3)
 
 
@@ -136,19 +148,29 @@ def test_adaptive_steps_on_hard_problems(f, y0, end):
     ],
 )
 def test_inputs_that_are_not_gaussian(law, peer, rule):
-    out = cr.ode.propagate(lambda y, t, p: -p["k"] * y, y0=1.0, times=[0, 1], params={"k": law}, rule=rule)
+    out = cr.ode.propagate(
+        lambda y, t, p: -p["k"] * y, y0=1.0, times=[0, 1], params={"k": law}, rule=rule
+    )
     mean, second = (peer.expect(lambda k, i=i: np.exp(-i * k)) for i in (1, 2))
     sd = np.sqrt(second - mean**2)
-    np.testing.assert_allclose([out["mean"][1].item(), out["sd"][1].item()], [mean, sd], atol=0.03 * sd)
+    np.testing.assert_allclose(
+        [out["mean"][1].item(), out["sd"][1].item()], [mean, sd], atol=0.03 * sd
+    )
 
 
 def test_correlated_start_and_posterior_match_closed_forms():
     start, flow = np.array([[1, 0.6], [0.6, 0.5]]), linalg.expm(2 * SYSTEM)
-    out = cr.ode.propagate(linear, y0=pm.MvNormal.dist([1, 0], start), times=[0, 2], rule="cubature")
+    out = cr.ode.propagate(
+        linear, y0=pm.MvNormal.dist([1, 0], start), times=[0, 2], rule="cubature"
+    )
     np.testing.assert_allclose(out["cov"][1], flow @ start @ flow.T, atol=1e-5)
     draws = posterior(k=(1.0, 0.2))
-    out = cr.ode.propagate(lambda y, t, p: -p["k"] * y, y0=lambda p: p["k"], times=[0, 1], idata=draws)
-    assert out["sd"][1].item() == pytest.approx(float((draws["k"] * np.exp(-draws["k"])).std()), rel=1e-3)
+    out = cr.ode.propagate(
+        lambda y, t, p: -p["k"] * y, y0=lambda p: p["k"], times=[0, 1], idata=draws
+    )
+    assert out["sd"][1].item() == pytest.approx(
+        float((draws["k"] * np.exp(-draws["k"])).std()), rel=1e-3
+    )
     cr.plot_propagation(out)
 
 
@@ -166,19 +188,25 @@ def test_the_papers_figures():
 def test_exact_solutions_stay_inside_and_blow_ups_are_outside():
     times, start = np.linspace(0, 1, 6), pm.Normal.dist(0.5, 0.5 / stats.norm.isf(0.02))
     result = cr.confidence_region(
-        cr.from_ode(None, lambda y, t, p: y**2, y0=start, times=times), n_samples=5000, random_seed=0
+        cr.from_ode(None, lambda y, t, p: y**2, y0=start, times=times),
+        n_samples=5000,
+        random_seed=0,
     )
     assert_share(result.certificate.n_nonfinite, 5000, 0.02)
     y0 = np.random.default_rng(0).normal(0.5, 0.5 / stats.norm.isf(0.02), (100_000, 1))
-    assert result.contains(np.where(y0 < 1, y0 / (1 - y0 * times), np.nan)[..., None]).mean() > 0.945
+    assert (
+        result.contains(np.where(y0 < 1, y0 / (1 - y0 * times), np.nan)[..., None]).mean() > 0.945
+    )
     with pytest.raises(cr.ModelError, match="blows up"):
         cr.ode.propagate(lambda y, t, p: y**2, y0=2.0, times=times)
 
 
 def test_observation_noise():
-    y = cr.simulate(cr.from_ode(posterior(s=0.3), decay, y0=1.0, times=[0, 1], noise_sd="s"), 20_000, random_seed=0)[
-        "y"
-    ]
+    y = cr.simulate(
+        cr.from_ode(posterior(s=0.3), decay, y0=1.0, times=[0, 1], noise_sd="s"),
+        20_000,
+        random_seed=0,
+    )["y"]
     np.testing.assert_allclose(y.std("sample"), 0.3, rtol=0.03)
 
 
@@ -186,7 +214,9 @@ def with_a_linear_solve(y, t, p):
     return pt.linalg.solve(pt.eye(2) * (1 + y[0] ** 2), p["A"] @ y) + pt.sin(t) * p["b"]
 
 
-@pytest.mark.parametrize("f", [lambda y, t, p: p["A"] @ y / (1 + y[0] ** 2) + pt.sin(t) * p["b"], with_a_linear_solve])
+@pytest.mark.parametrize(
+    "f", [lambda y, t, p: p["A"] @ y / (1 + y[0] ** 2) + pt.sin(t) * p["b"], with_a_linear_solve]
+)
 def test_solve_and_its_gradient(f):
     theta, times = pt.vector(shape=(7,)), np.array([0.5, 0.5, 3, 6])
     y = cr.ode.solve(
@@ -203,30 +233,42 @@ def test_solve_and_its_gradient(f):
     def exact(v):
         rate = lambda t, y: v[2:6].reshape(2, 2) @ y / (1 + y[0] ** 2) + np.sin(t) * v[6]
         return (
-            integrate.solve_ivp(rate, (0, 6), v[:2], "DOP853", dense_output=True, rtol=1e-12, atol=1e-13).sol(times).T
+            integrate.solve_ivp(
+                rate, (0, 6), v[:2], "DOP853", dense_output=True, rtol=1e-12, atol=1e-13
+            )
+            .sol(times)
+            .T
         )
 
     point = np.array([1, 0, *SYSTEM.ravel(), 0.4])
     values, gradient = function(point)
     np.testing.assert_allclose(values, exact(point), atol=1e-7)
     np.testing.assert_allclose(
-        gradient, [(exact(point + h) ** 2 - exact(point - h) ** 2).sum() / 2e-5 for h in 1e-5 * np.eye(7)], rtol=1e-4
+        gradient,
+        [(exact(point + h) ** 2 - exact(point - h) ** 2).sum() / 2e-5 for h in 1e-5 * np.eye(7)],
+        rtol=1e-4,
     )
-    filtered = cr.ode.propagate(f, y0=[1, 0], times=times[1:], t0=0, params={"A": SYSTEM, "b": 0.4}, order=2)
+    filtered = cr.ode.propagate(
+        f, y0=[1, 0], times=times[1:], t0=0, params={"A": SYSTEM, "b": 0.4}, order=2
+    )
     np.testing.assert_allclose(filtered["mean"], values[1:], atol=1e-4)
 
 
 def test_derivatives_of_nested_products():
-    # y′ = (a − t y) y has y″ = (a − 2 t y) y′ − y², and so on; an inexact start would spoil one long step.
+    # y′ = (a − t y) y has y″ = (a − 2 t y) y′ − y², and so on; an inexact start would spoil one
+    # long step.
     f = lambda y, t, p: (p["a"] - t * y) * y
-    exact = lambda a: integrate.solve_ivp(lambda t, y: f(y, t, {"a": a}), (1, 1.1), [2.0], rtol=1e-12, atol=1e-12).y[
-        0, -1
-    ]
+    exact = lambda a: integrate.solve_ivp(
+        lambda t, y: f(y, t, {"a": a}), (1, 1.1), [2.0], rtol=1e-12, atol=1e-12
+    ).y[0, -1]
     out = cr.ode.propagate(f, y0=2.0, times=[1, 1.1], params={"a": 3.0}, order=5, dt=0.1)
     assert out["mean"][1].item() == pytest.approx(exact(3.0), abs=2e-5)
     theta = pt.vector(shape=(2,))
     y = cr.ode.solve(
-        lambda y, t, p: (p["a"] - p["b"] * t * y) * y, y0=2.0, times=[1, 1.1], params={"a": theta[0], "b": theta[1]}
+        lambda y, t, p: (p["a"] - p["b"] * t * y) * y,
+        y0=2.0,
+        times=[1, 1.1],
+        params={"a": theta[0], "b": theta[1]},
     )
     by_a, by_b = pytensor.grad(y[1, 0], theta).eval({theta: [3, 1]})
     assert by_a == pytest.approx((exact(3.001) - exact(2.999)) / 0.002, rel=1e-4) and by_b < -0.1
@@ -235,7 +277,10 @@ def test_derivatives_of_nested_products():
 def test_new_times_keep_the_start_and_failures_are_rejected():
     with pm.Model() as model:
         y = cr.ode.solve(
-            lambda y, t, p: p["k"] * y**2, y0=1.0, times=pm.Data("t", [1.0, 2]), params={"k": pm.Normal("k", -1, 0.3)}
+            lambda y, t, p: p["k"] * y**2,
+            y0=1.0,
+            times=pm.Data("t", [1.0, 2]),
+            params={"k": pm.Normal("k", -1, 0.3)},
         )
         pm.Normal("seen", pm.Deterministic("y", y), 0.1, observed=[[1], [0.5]])
     later = cr.simulate(cr.from_pymc(posterior(k=-1.0), model, "y", data={"t": [4, 10]}), 1)["y"]
@@ -243,7 +288,9 @@ def test_new_times_keep_the_start_and_failures_are_rejected():
     with pytest.raises(ValueError, match="before t0"):
         cr.from_pymc(posterior(k=-1.0), model, "y", data={"t": [0, 1]})
     assert not np.isfinite(model.compile_logp()({"k": 5.0}))
-    idata = pm.sample(200, tune=200, model=model, chains=2, nuts_sampler="pymc", random_seed=0, progressbar=False)
+    idata = pm.sample(
+        200, tune=200, model=model, chains=2, nuts_sampler="pymc", random_seed=0, progressbar=False
+    )
     assert float(idata.posterior["k"].mean()) == pytest.approx(-1, abs=0.2)
 
 
@@ -274,7 +321,9 @@ def test_a_dose_is_not_stepped_over(length):
     exact = 500 / length * np.expm1(0.1 * length) * np.exp(-2.4)
     options = {"y0": 0.0, "times": [0, 48]}
     assert cr.ode.solve(f, **options).eval()[1, 0] == pytest.approx(exact, rel=1e-3)
-    assert cr.simulate(cr.from_ode(None, f, **options), 1)["y"][0, 1].item() == pytest.approx(exact, rel=1e-3)
+    assert cr.simulate(cr.from_ode(None, f, **options), 1)["y"][0, 1].item() == pytest.approx(
+        exact, rel=1e-3
+    )
 
 
 def test_scipys_argument_order_is_refused():

@@ -67,7 +67,9 @@ def test_contract(shape, process, tmp_path):
 def test_rescaling_a_variable_only_rescales_its_region(shape):
     def region(unit):
         process = lambda *arguments: awkward(*arguments)["x"] * [1, unit]
-        return cr.confidence_region(cr.from_function(None, process), shape=shape, n_samples=5000, random_seed=0)
+        return cr.confidence_region(
+            cr.from_function(None, process), shape=shape, n_samples=5000, random_seed=0
+        )
 
     np.testing.assert_allclose(region(1000).upper["y"] / [1, 1000], region(1).upper["y"], rtol=1e-5)
 
@@ -82,8 +84,12 @@ def test_edges_and_contains_agree_to_the_last_bit():
 def test_known_steps_have_no_width_but_may_still_differ():
     result = cr.confidence_region(simulator_of(awkward), random_seed=0)
     assert (result.lower["x"][0] == 0.1).all() and (result.upper["x"][0] == 0.1).all()
-    assert result.lower["n"].values[:4].tolist() == [0] * 4 and result.upper["n"].values[:2].tolist() == [0, 0]
-    rare = cr.from_function(None, lambda p, rng, size: rng.random((size, 2)) * (rng.random((size, 2)) < [3e-5, 1]))
+    assert result.lower["n"].values[:4].tolist() == [0] * 4 and result.upper["n"].values[
+        :2
+    ].tolist() == [0, 0]
+    rare = cr.from_function(
+        None, lambda p, rng, size: rng.random((size, 2)) * (rng.random((size, 2)) < [3e-5, 1])
+    )
     assert np.isfinite(cr.confidence_region(rare, prob=1 - 1e-5, random_seed=0).size)
 
 
@@ -97,7 +103,9 @@ def test_known_steps_have_no_width_but_may_still_differ():
     ],
 )
 def test_size_relative_to_sup_t(process, shape, most):
-    assert relative_sizes(cr.from_function(None, PROCESSES[process]), ["sup-t", shape])[shape] <= most
+    assert (
+        relative_sizes(cr.from_function(None, PROCESSES[process]), ["sup-t", shape])[shape] <= most
+    )
 
 
 def test_ellipsoid_matches_the_chi_square():
@@ -107,7 +115,9 @@ def test_ellipsoid_matches_the_chi_square():
         shape="ellipsoid",
         random_seed=0,
     )
-    assert result.size == pytest.approx(np.pi * stats.chi2.ppf(0.952, 2) * np.linalg.det(root), rel=0.04)
+    assert result.size == pytest.approx(
+        np.pi * stats.chi2.ppf(0.952, 2) * np.linalg.det(root), rel=0.04
+    )
     assert not result.contains([[4.0, -3.0]]) and result.contains([[4.0, np.nan]], partial=True)
 
 
@@ -122,7 +132,9 @@ def test_labels_decide_the_axes():
 
 def test_forms_of_paths_and_monitoring():
     result = cr.certify(
-        walk(4, dims=["year"], coords={"year": range(2001, 2005)}), cr.Band(upper=[1, 2, 3, 4]), n_samples=100
+        walk(4, dims=["year"], coords={"year": range(2001, 2005)}),
+        cr.Band(upper=[1, 2, 3, 4]),
+        n_samples=100,
     )
     series = pd.Series([9, 0, 3, 0, 9], [2000, 2001, 2003, 2002, 2004])
     assert not result.contains(series) and result.first_exit(series) == 2004
@@ -134,8 +146,13 @@ def test_forms_of_paths_and_monitoring():
         {"y": (1, 2, 3, 4)},
     ):
         assert result.contains(form)
-    assert not result.contains([1, np.nan, 3, 4]) and not result.contains(np.ma.masked_equal([1, 2, 3, 4], 2))
-    assert result.contains(series[:4], partial=True) and result.first_exit([0, 5], partial=True) == 2002
+    assert not result.contains([1, np.nan, 3, 4]) and not result.contains(
+        np.ma.masked_equal([1, 2, 3, 4], 2)
+    )
+    assert (
+        result.contains(series[:4], partial=True)
+        and result.first_exit([0, 5], partial=True) == 2002
+    )
     with pytest.raises(ValueError, match="lacks the labels '2004'.*partial=True"):
         result.contains(series[:4])
     with pytest.raises(ValueError, match="shares no point"):
@@ -151,7 +168,10 @@ ALL_PATHS = np.array(list(itertools.product(range(3), repeat=4)))
     [
         (cr.always(lambda paths: paths["y"] > 0), lambda path: path.min() > 0),
         (cr.Constraint(lambda paths: paths["y"].values.sum(1) < 5), lambda path: path.sum() < 5),
-        (cr.Constraint(lambda paths: abs(paths["y"].diff("time")) < 2), lambda path: abs(np.diff(path)).max() < 2),
+        (
+            cr.Constraint(lambda paths: abs(paths["y"].diff("time")) < 2),
+            lambda path: abs(np.diff(path)).max() < 2,
+        ),
         (cr.eventually(cr.Band(lower=2)), lambda path: 2 in path),
         (cr.eventually(lambda paths: paths.sel(time=[2, 3]) == 2), lambda path: 2 in path[2:]),
         (
@@ -186,7 +206,8 @@ def test_wrong_model_is_flagged_and_recalibrated():
     assert not cr.check(result, rng.normal(size=(400, 10)), confidence=1 - RISK).contradicted
     repaired = cr.recalibrate(result, real(2000), confidence=1 - RISK)
     inside = np.prod(
-        stats.t.cdf(np.sqrt(3) * repaired.upper["y"], 3) - stats.t.cdf(np.sqrt(3) * repaired.lower["y"], 3)
+        stats.t.cdf(np.sqrt(3) * repaired.upper["y"], 3)
+        - stats.t.cdf(np.sqrt(3) * repaired.lower["y"], 3)
     )
     assert 0.95 < inside < 0.99 and repaired.certificate.given == "data"
     with pytest.raises(cr.NotCertifiableError, match="Bring 30 more"):
@@ -198,7 +219,9 @@ def test_overlapping_windows_are_not_independent():
     window = lambda start: cr.certify(
         walk(10, coords={"time": range(start, start + 10)}), cr.Band(-9, 9), n_samples=200
     )
-    rolling, disjoint = (cr.check([window(start) for start in range(100, 131, gap)], series) for gap in (1, 10))
+    rolling, disjoint = (
+        cr.check([window(start) for start in range(100, 131, gap)], series) for gap in (1, 10)
+    )
     assert (rolling.n_effective, disjoint.n_effective) == (3.1, 4)
     assert rolling.interval[0] < disjoint.interval[0] == pytest.approx(0.025 ** (1 / 4))
 
@@ -217,7 +240,10 @@ def test_questions_that_would_be_answered_wrongly_are_refused():
 
 def test_old_paths_are_recognised_but_common_values_are_not_dropped():
     rng = np.random.default_rng(0)
-    old, new = (np.where(rng.random((2000, 1)) < share, np.nan, rng.poisson(9, (2000, 9))) for share in (0.01, 0.3))
+    old, new = (
+        np.where(rng.random((2000, 1)) < share, np.nan, rng.poisson(9, (2000, 9)))
+        for share in (0.01, 0.3)
+    )
     result = cr.confidence_region(cr.from_paths(old, independent=True), random_seed=0)
     certificate = cr.certify(cr.from_paths(new, independent=True), result).certificate
     assert certificate.n_samples == 2000 and certificate.delta > 0.3
@@ -238,7 +264,9 @@ def test_monitoring_leaves_no_value_unchecked():
     )
     result = cr.confidence_region(panel, by="store")
     seen = pd.DataFrame({"Oslo": [0, 0], "Lima": [0, 99]}, days[:2])
-    assert result.contains(seen.set_axis(["2025-01-01", "2025-01-02"]), partial=True).values.tolist() == [False, True]
+    assert result.contains(
+        seen.set_axis(["2025-01-01", "2025-01-02"]), partial=True
+    ).values.tolist() == [False, True]
     for wrong in (
         seen.rename(columns={"Lima": "lima"}),
         seen.set_axis(pd.to_datetime(["2025-01-01 00:00", "2025-01-02 09:00"])),

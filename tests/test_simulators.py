@@ -33,14 +33,21 @@ FAMILIES = {
     ),
     "solve": lambda: from_model(
         lambda a: pm.Deterministic(
-            "y", cr.ode.solve(lambda y, t, p: -p["a"] * y, y0=1, times=[0, 0.1], params={"a": a})[:, 0]
+            "y",
+            cr.ode.solve(lambda y, t, p: -p["a"] * y, y0=1, times=[0, 0.1], params={"a": a})[:, 0],
         )
     ),
-    "dynamics": lambda: cr.from_dynamics(DRAWS, lambda x, p: pm.Poisson.dist(1 + p["a"] * x), x0=1, steps=80),
-    "function": lambda: cr.from_function(DRAWS, lambda p, rng, size: rng.normal(p["a"][:, None], 1, (size, 200))),
+    "dynamics": lambda: cr.from_dynamics(
+        DRAWS, lambda x, p: pm.Poisson.dist(1 + p["a"] * x), x0=1, steps=80
+    ),
+    "function": lambda: cr.from_function(
+        DRAWS, lambda p, rng, size: rng.normal(p["a"][:, None], 1, (size, 200))
+    ),
     "paths": lambda: cr.from_paths(posterior(y=(np.zeros(900), 1))),
     "gp": lambda: cr.from_gp(
-        cr.gp.GaussianProcess(X, np.sin(X), lengthscale=1, amplitude=1, noise_sd=0.1), x0=1.0, steps=5
+        cr.gp.GaussianProcess(X, np.sin(X), lengthscale=1, amplitude=1, noise_sd=0.1),
+        x0=1.0,
+        steps=5,
     ),
     "ode": lambda: cr.from_ode(DRAWS, lambda y, t, p: -p["a"] * y, y0=1.0, times=[0, 1, 2], dt=0.2),
 }
@@ -48,7 +55,12 @@ FAMILIES = {
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
     with LocalCluster(**options) as cluster, Client(cluster) as client:
         yield client
 
@@ -63,14 +75,22 @@ def processes():
 def test_contract(family, client, processes):
     simulator = FAMILIES[family]()
     paths = cr.simulate(simulator, 50, random_seed=1)
-    assert all(paths[name].dims == ("sample", *variable.dims) for name, variable in simulator.outputs.items())
+    assert all(
+        paths[name].dims == ("sample", *variable.dims)
+        for name, variable in simulator.outputs.items()
+    )
     assert paths.identical(cr.simulate(simulator, 50, random_seed=1))
     assert not paths.equals(cr.simulate(simulator, 50, random_seed=2))
     assert ("draw" in paths.coords) == (family != "gp")
     places = [{"cores": 1}, {"cores": 2}, {"executor": processes}, {"executor": client}]
-    first, *others = (cr.confidence_region(simulator, n_samples=20_000, random_seed=1, **place) for place in places)
+    first, *others = (
+        cr.confidence_region(simulator, n_samples=20_000, random_seed=1, **place)
+        for place in places
+    )
     for other in others:
-        assert other.intervals.identical(first.intervals) and cr.summary(other).equals(cr.summary(first))
+        assert other.intervals.identical(first.intervals) and cr.summary(other).equals(
+            cr.summary(first)
+        )
 
 
 def dying_once(marker):

@@ -25,19 +25,26 @@ class Scores:
     def of(cls, region: Region, layout: Layout, values: Array, numbers: Array) -> "Scores":
         """Score screened trajectories."""
         parts = region.largest_scores(values, layout.part, len(layout.names) * layout.n_groups)
-        return cls(parts.reshape(-1, layout.n_groups, len(numbers)), np.tile(numbers, (layout.n_groups, 1)))
+        return cls(
+            parts.reshape(-1, layout.n_groups, len(numbers)), np.tile(numbers, (layout.n_groups, 1))
+        )
 
     @classmethod
     def join(cls, several: list["Scores"]) -> "Scores":
         """Put blocks together."""
-        return cls(np.concatenate([s.parts for s in several], 2), np.concatenate([s.numbers for s in several], 1))
+        return cls(
+            np.concatenate([s.parts for s in several], 2),
+            np.concatenate([s.numbers for s in several], 1),
+        )
 
     def worst(self, count: int) -> "Scores":
         """Keep the ``count`` largest of each group: no other can become the threshold."""
         if count >= self.numbers.shape[1]:
             return self
         kept = np.argpartition(self.parts.max(axis=0), -count, axis=1)[:, -count:]
-        return Scores(np.take_along_axis(self.parts, kept[None], 2), np.take_along_axis(self.numbers, kept, 1))
+        return Scores(
+            np.take_along_axis(self.parts, kept[None], 2), np.take_along_axis(self.numbers, kept, 1)
+        )
 
 
 def calibrate(
@@ -56,18 +63,28 @@ def calibrate(
     if evidence.ess is not None:
         group, kept = np.nonzero(joint > falling[:, int(delta * n), None])
         n_draws = evidence.grid.size
-        misses = np.bincount(group * n_draws + scores.numbers[group, kept] % n_draws, minlength=len(joint) * n_draws)
+        misses = np.bincount(
+            group * n_draws + scores.numbers[group, kept] % n_draws, minlength=len(joint) * n_draws
+        )
         by_misses, _ = evidence.sizes(misses.reshape(-1, n_draws) * n_draws / n, n)
         worth = evidence.calibration_size(by_misses, delta, confidence)
     evidence.require(worth.min(), n, delta, confidence, total_draws)
-    allowed = np.floor(bounds.allowed_misses(worth, delta, confidence).clip(min=0) * (n / worth)).astype(int)
+    allowed = np.floor(
+        bounds.allowed_misses(worth, delta, confidence).clip(min=0) * (n / worth)
+    ).astype(int)
     threshold = np.maximum(falling[groups, np.minimum(allowed, falling.shape[1] - 1)], least)
     if (threshold == np.inf).any():
         raise NotCertifiableError(
-            f"Too many trajectories can be in no region: {tally.nonfinite / n:.1%} have NaN or infinite values, and "
-            f"prob={1 - delta:.12g} lets {allowed.min() / n:.1%} miss. Lower prob, take fewer steps, or keep the model "
-            "from diverging, as with priors on stable dynamics."
+            f"Too many trajectories can be in no region: {tally.nonfinite / n:.1%} have NaN or "
+            f"infinite values, and prob={1 - delta:.12g} lets {allowed.min() / n:.1%} miss. Lower "
+            "prob, take fewer steps, or keep the model from diverging, as with priors on stable "
+            "dynamics."
         )
     missed = np.concatenate([scores.parts, joint[None]]) > threshold[:, None]
-    # A variable's own δ is the joint one: the threshold was chosen on these scores, so they can prove no more.
-    return threshold, {"delta": delta, "misses": missed.sum(axis=2).ravel(), "n_effective": np.tile(worth, len(missed))}
+    # A variable's own δ is the joint one: the threshold was chosen on these scores, so they can
+    # prove no more.
+    return threshold, {
+        "delta": delta,
+        "misses": missed.sum(axis=2).ravel(),
+        "n_effective": np.tile(worth, len(missed)),
+    }

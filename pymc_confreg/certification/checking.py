@@ -48,15 +48,21 @@ class Check:
         return self.interval[1] < self.claimed
 
     def __repr__(self) -> str:
-        (low, high), finding = self.interval, "contradicts" if self.contradicted else "does not contradict"
+        (low, high), finding = (
+            self.interval,
+            "contradicts" if self.contradicted else "does not contradict",
+        )
         return (
-            f"{int(self.inside.sum())} of {self.inside.size} real trajectories ({self.n_effective:.1f} independent "
-            f"ones) stayed inside: {self.coverage:.1%}, between {low:.1%} and {high:.1%} with "
-            f"{100 * self.confidence:g}% confidence. That {finding} the certified {percent(self.claimed)}."
+            f"{int(self.inside.sum())} of {self.inside.size} real trajectories "
+            f"({self.n_effective:.1f} independent ones) stayed inside: {self.coverage:.1%}, "
+            f"between {low:.1%} and {high:.1%} with {100 * self.confidence:g}% confidence. That "
+            f"{finding} the certified {percent(self.claimed)}."
         )
 
 
-def check(results: CertifiedRegion | Sequence[CertifiedRegion], paths: Any, *, confidence: float = 0.95) -> Check:
+def check(
+    results: CertifiedRegion | Sequence[CertifiedRegion], paths: Any, *, confidence: float = 0.95
+) -> Check:
     """Compare certified regions with real trajectories that their fits never saw.
 
     Parameters
@@ -64,8 +70,8 @@ def check(results: CertifiedRegion | Sequence[CertifiedRegion], paths: Any, *, c
     results : CertifiedRegion or sequence of them
         One region, or forecasts from rolling origins.
     paths : Dataset, DataArray, Series, DataFrame, array_like or mapping
-        For one region, independent trajectories. For several, the labelled series that they forecast; windows
-        that share a time point are not counted as independent.
+        For one region, independent trajectories. For several, the labelled series that they
+        forecast; windows that share a time point are not counted as independent.
     confidence : float
         Of the two-sided interval.
 
@@ -85,19 +91,29 @@ def check(results: CertifiedRegion | Sequence[CertifiedRegion], paths: Any, *, c
     if not several or not all(isinstance(result, CertifiedRegion) for result in several):
         raise ConfregError("check takes a result, or a list of results from rolling origins.")
     if len(several) > 1 and isinstance(paths, list | tuple | np.ndarray):
-        raise ConfregError("Rolling forecasts are matched to the series by label. Pass it as a Series or DataArray.")
+        raise ConfregError(
+            "Rolling forecasts are matched to the series by label. Pass it as a Series or "
+            "DataArray."
+        )
     for result in several:
         if np.isnan(result.region.read_real(paths)[0]).any():
-            raise ConfregError("The real trajectories have gaps, which would count as misses. Leave out those windows.")
+            raise ConfregError(
+                "The real trajectories have gaps, which would count as misses. Leave out those "
+                "windows."
+            )
     verdicts = [result.contains(paths) for result in several]
     inside = verdicts[0] if isinstance(results, CertifiedRegion) else xr.concat(verdicts, "origin")
     # Groups of one panel share their parameters and their shocks, so they overlap too.
     overlap = max(result.region.layout.n_groups for result in several)
     if len(several) > 1:
-        overlap *= max(Counter(time for result in several for time in result.region.layout.times()).values())
-    # The windows fall into `overlap` sets of disjoint ones. Bentkus's inequality bounds the mean of such sets
-    # by the binomial tail of one, at the cost of a factor e.
+        overlap *= max(
+            Counter(time for result in several for time in result.region.layout.times()).values()
+        )
+    # The windows fall into `overlap` sets of disjoint ones. Bentkus's inequality bounds the mean of
+    # such sets by the binomial tail of one, at the cost of a factor e.
     level, n = 1 - (risk if overlap == 1 else risk / math.e), inside.size / overlap
     share = float(inside.mean())
     interval = 1 - bounds.delta(share * n, n, level), bounds.delta((1 - share) * n, n, level)
-    return Check(inside, n, 1 - max(float(np.max(result.delta)) for result in several), interval, confidence)
+    return Check(
+        inside, n, 1 - max(float(np.max(result.delta)) for result in several), interval, confidence
+    )

@@ -54,9 +54,10 @@ def certify(
     method : {"clopper-pearson", "hoeffding", "lederer"}
         The bound; see :mod:`pymc_confreg.bounds`.
     prob : float, optional
-        A level to decide; ``result.verdict`` is then "proved", "disproved" or "undecided". Independent
-        trajectories are simulated until it is decided or a budget ends, and Ctrl-C returns the certificate so
-        far. With a posterior, stored paths or another ``method``, there is one pass.
+        A level to decide; ``result.verdict`` is then "proved", "disproved" or "undecided".
+        Independent trajectories are simulated until it is decided or a budget ends, and Ctrl-C
+        returns the certificate so far. With a posterior, stored paths or another ``method``, there
+        is one pass.
     n_samples : int, optional
         The trajectories to count, 50,000 by default; in a sequential run the budget, by default
         200 / (1 − prob) and at least a million.
@@ -81,13 +82,25 @@ def certify(
     delta = miss_probability(prob or 0.95)
     fitted = fit_question(simulator, region, var_names, by, support)
     layout = fitted.layout
-    study = Study(simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar))
+    study = Study(
+        simulator,
+        layout,
+        fitted.support,
+        read_seed(random_seed),
+        Runner(cores, executor, progressbar),
+    )
 
     evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
-    is_sequential = prob is not None and evidence.ess is None and not evidence.stored and method == "clopper-pearson"
+    is_sequential = (
+        prob is not None
+        and evidence.ess is None
+        and not evidence.stored
+        and method == "clopper-pearson"
+    )
     if max_seconds is not None and not (is_sequential and max_seconds > 0):
         raise ConfregError(
-            "max_seconds must be positive, and needs a sequential run: prob= and independent trajectories."
+            "max_seconds must be positive, and needs a sequential run: prob= and independent "
+            "trajectories."
         )
     if n_samples is None and (is_sequential or evidence.stored):
         n_samples = evidence.grid.size if evidence.stored else max(10**6, math.ceil(200 / delta))
@@ -97,11 +110,16 @@ def certify(
     if prob is not None and evidence.ess is not None and simulator.draws:
         evidence.require(evidence.ess, batch.n, delta, confidence, simulator.draws.grid.size)
 
-    (preview,) = study.previews(study.design(evidence.grid.ravel(), 0.05, most=min(4000, batch.n)), [prob or 0.95])
+    (preview,) = study.previews(
+        study.design(evidence.grid.ravel(), 0.05, most=min(4000, batch.n)), [prob or 0.95]
+    )
     missed = lambda values, has_nan: by_part_and_jointly(fitted.outside(values, has_nan), layout)
     if is_sequential:
-        tally, misses, stopped = _count_until_decided(study, batch, missed, delta, confidence, max_seconds or math.inf)
-        # Half of the risk for each side, so that a verdict of either kind is wrong at most 1 − confidence.
+        tally, misses, stopped = _count_until_decided(
+            study, batch, missed, delta, confidence, max_seconds or math.inf
+        )
+        # Half of the risk for each side, so that a verdict of either kind is wrong at most 1 −
+        # confidence.
         method, worth = "anytime", np.array(float(tally.n))
         bound = lambda inside: bounds.anytime_delta(inside, worth, (1 + confidence) / 2)
     else:
@@ -118,7 +136,14 @@ def certify(
         "delta_lower": 1 - bound(worth * share),
     }
     certificate = study.certificate(
-        evidence, tally, 0, figures, confidence=confidence, method=method, prob=prob, stopped=stopped
+        evidence,
+        tally,
+        0,
+        figures,
+        confidence=confidence,
+        method=method,
+        prob=prob,
+        stopped=stopped,
     )
     return CertifiedRegion(fitted, certificate, preview)
 
@@ -133,16 +158,26 @@ def fit_question(
         if by_step and isinstance(region.geometry, Verdicts):
             raise ConfregError("For exit times, pass the Constraint itself, not its result.")
         if var_names is not None and set(as_names(var_names)) != set(own.names):
-            raise ConfregError(f"The region covers {listing(own.names)} jointly. Leave out var_names.")
+            raise ConfregError(
+                f"The region covers {listing(own.names)} jointly. Leave out var_names."
+            )
         region = region.on(chosen_layout(simulator, own.names, own.by if by is None else by))
-        return region if support is None else replace(region, support=Support.read(region.layout, support))
+        return (
+            region
+            if support is None
+            else replace(region, support=Support.read(region.layout, support))
+        )
     if not isinstance(region, Band | Constraint):
         raise ConfregError(
-            f"region must be a cr.Band, a cr.Constraint or an earlier result; got {type(region).__name__}."
+            "region must be a cr.Band, a cr.Constraint or an earlier result; got "
+            f"{type(region).__name__}."
         )
     layout = chosen_layout(simulator, var_names, by, everything=region.is_by_variable)
     return FittedRegion(
-        region.name, layout, region.bind(layout, True if by_step else None), Support.read(layout, support)
+        region.name,
+        layout,
+        region.bind(layout, True if by_step else None),
+        Support.read(layout, support),
     )
 
 
@@ -152,13 +187,17 @@ def count(
     """Count the misses in each row of ``missed``, and the independent trajectories that the batch is worth."""
     tally, total = Tally(), np.zeros((), dtype=int)
     if evidence.ess is None:
-        with study.blocks(batch, lambda values, _, has_nan: missed(values, has_nan).sum(axis=1)) as blocks:
+        with study.blocks(
+            batch, lambda values, _, has_nan: missed(values, has_nan).sum(axis=1)
+        ) as blocks:
             for counts, misses in blocks:
                 tally.add(counts)
                 total = total + misses
         return tally, total, np.full(len(total), float(tally.n))
     n_draws = evidence.grid.size
-    with study.blocks(batch, lambda values, numbers, has_nan: (missed(values, has_nan), numbers[0])) as marked:
+    with study.blocks(
+        batch, lambda values, numbers, has_nan: (missed(values, has_nan), numbers[0])
+    ) as marked:
         for counts, (marks, first) in marked:
             tally.add(counts)
             total = total if total.ndim else np.zeros((len(marks), n_draws), dtype=int)
@@ -168,19 +207,30 @@ def count(
 
 
 def _count_until_decided(
-    study: Study, batch: Batch, missed: Callable[[Array, bool], Array], delta: float, confidence: float, seconds: float
+    study: Study,
+    batch: Batch,
+    missed: Callable[[Array, bool], Array],
+    delta: float,
+    confidence: float,
+    seconds: float,
 ) -> tuple[Tally, Array, str]:
     """Take blocks in order until every group is decided. Any prefix of them gives a valid certificate."""
     needed, deadline = math.log(2 / (1 - confidence)), time.monotonic() + seconds
     tally, total, n_groups = Tally(), np.zeros((), dtype=int), study.layout.n_groups
     try:
-        with study.blocks(batch, lambda values, _, has_nan: missed(values, has_nan).sum(axis=1)) as blocks:
+        with study.blocks(
+            batch, lambda values, _, has_nan: missed(values, has_nan).sum(axis=1)
+        ) as blocks:
             for counts, misses in blocks:
                 counts.add(tally)
-                # One assignment, so that an interrupt cannot part the misses from their trajectories.
+                # One assignment, so that an interrupt cannot part the misses from their
+                # trajectories.
                 tally, total = counts, total + misses
                 joint, n = total[-n_groups:], tally.n
-                proof = np.maximum(bounds.log_evidence(joint, n, delta), bounds.log_evidence(n - joint, n, 1 - delta))
+                proof = np.maximum(
+                    bounds.log_evidence(joint, n, delta),
+                    bounds.log_evidence(n - joint, n, 1 - delta),
+                )
                 if (proof > needed + 1e-6).all():
                     return tally, total, "decided"
                 if time.monotonic() > deadline:

@@ -42,8 +42,8 @@ class ExitTimes:
     def longest_horizon(self, prob: float) -> Any:
         """Return the last time up to which trajectories are certified to stay inside; None if there is none.
 
-        Horizons are tested in order and the first failure ends the search, so choosing the horizon from these
-        same trajectories costs no confidence.
+        Horizons are tested in order and the first failure ends the search, so choosing the horizon
+        from these same trajectories costs no confidence.
         """
         proved = self.delta.values <= miss_probability(check_probability("prob", prob))
         steps = np.logical_and.accumulate(proved).sum()
@@ -84,14 +84,22 @@ def exit_times(
     confidence = check_probability("confidence", confidence)
     fitted = fit_question(simulator, region, var_names, (), support, by_step=True)
     layout, times = fitted.layout, fitted.layout.times()
-    study = Study(simulator, layout, fitted.support, read_seed(random_seed), Runner(cores, executor, progressbar))
+    study = Study(
+        simulator,
+        layout,
+        fitted.support,
+        read_seed(random_seed),
+        Runner(cores, executor, progressbar),
+    )
     evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
     evidence, batch = evidence.batch(
         simulator, layout, study.seed, Purpose.CERTIFICATION, study.n_samples(n_samples, 0.05)
     )
 
     def has_left(values: Array, has_nan: bool) -> Array:
-        first = layout.first_steps(fitted.outside(values, has_nan), layout.variable, len(layout.names))
+        first = layout.first_steps(
+            fitted.outside(values, has_nan), layout.variable, len(layout.names)
+        )
         first = np.vstack([first, first.min(axis=0)])
         return (first[:, None] <= np.arange(len(times))[:, None]).reshape(-1, values.shape[1])
 
@@ -99,7 +107,10 @@ def exit_times(
     shares, worth = misses.reshape(-1, len(times)) / tally.n, worth[-len(times) :]
     in_time = lambda values: xr.DataArray(values, [times])
     distribution = xr.Dataset(
-        {name: in_time(np.diff(row, prepend=0)) for name, row in zip(layout.names, shares, strict=False)}
+        {
+            name: in_time(np.diff(row, prepend=0))
+            for name, row in zip(layout.names, shares, strict=False)
+        }
     )
     delta = bounds.delta(worth * (1 - shares[-1]), worth, confidence)
     return ExitTimes(distribution, in_time(shares[-1]), in_time(delta), confidence, tally.n)

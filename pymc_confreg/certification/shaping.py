@@ -50,16 +50,19 @@ def confidence_region(
     confidence : float
         The probability that the certificate is right.
     shape : {"band", "ellipsoid", "union", "smallest", "sup-t", "rank", "bonferroni", "envelope"} or callable
-        A callable gets a :class:`Design` and returns a :class:`Region`. Discrete states always get sets.
+        A callable gets a :class:`Design` and returns a :class:`Region`. Discrete states always get
+        sets.
     side : {"both", "lower", "upper"}
         The edges to find; ``"upper"`` gives a ceiling alone.
     support : (low, high), or a mapping of such pairs by variable, optional
-        A value past a limit stands for that limit. Values are clipped before scoring, never in the dynamics.
+        A value past a limit stands for that limit. Values are clipped before scoring, never in the
+        dynamics.
     given : {"posterior", "draws"}
-        ``"posterior"`` allows for the draws being few and dependent. ``"draws"`` certifies the stored draws.
+        ``"posterior"`` allows for the draws being few and dependent. ``"draws"`` certifies the
+        stored draws.
     n_samples : int, optional
-        The trajectories to calibrate on. The default leaves the width within about 2% of its limit, unless they
-        are very long or costly.
+        The trajectories to calibrate on. The default leaves the width within about 2% of its limit,
+        unless they are very long or costly.
     by : str or sequence of str, optional
         Dimensions whose groups each get a guarantee of their own.
     var_names : str or sequence of str, optional
@@ -80,7 +83,8 @@ def confidence_region(
     Raises
     ------
     NotCertifiableError
-        If the chains have not converged, or the draws or finite trajectories are too few for the level.
+        If the chains have not converged, or the draws or finite trajectories are too few for the
+        level.
 
     Examples
     --------
@@ -88,19 +92,34 @@ def confidence_region(
     >>> round(cr.confidence_region(noise, prob=0.9, random_seed=1).size, 1)
     5.6
     """
-    probs = [check_probability("prob", level) for level in np.ravel(np.array(prob, dtype=object)).tolist() or [None]]
+    probs = [
+        check_probability("prob", level)
+        for level in np.ravel(np.array(prob, dtype=object)).tolist() or [None]
+    ]
     deltas = [miss_probability(level) for level in probs]
     confidence = check_probability("confidence", confidence)
     fit_shape, layout = read_shape(shape, side), chosen_layout(simulator, var_names, by)
     study = Study(
-        simulator, layout, Support.read(layout, support), read_seed(random_seed), Runner(cores, executor, progressbar)
+        simulator,
+        layout,
+        Support.read(layout, support),
+        read_seed(random_seed),
+        Runner(cores, executor, progressbar),
     )
 
     design_pool, evidence = split_draws(simulator, layout, given, study.seed)
-    n = evidence.grid.size if evidence.stored and n_samples is None else study.n_samples(n_samples, min(deltas))
+    n = (
+        evidence.grid.size
+        if evidence.stored and n_samples is None
+        else study.n_samples(n_samples, min(deltas))
+    )
     evidence, batch = evidence.batch(simulator, layout, study.seed, Purpose.CALIBRATION, n)
     total_draws = simulator.draws.grid.size if simulator.draws else 1
-    best_case = batch.n if evidence.ess is None else evidence.calibration_size(batch.n, min(deltas), confidence)
+    best_case = (
+        batch.n
+        if evidence.ess is None
+        else evidence.calibration_size(batch.n, min(deltas), confidence)
+    )
     evidence.require(float(best_case), batch.n, min(deltas), confidence, total_draws)
     if evidence.stored and len(design_pool) < _FEWEST_DESIGN_PATHS:
         raise NotCertifiableError(
@@ -109,7 +128,8 @@ def confidence_region(
     n_kept = int(max(deltas) * batch.n) + 1
     if n_kept * layout.n_groups * len(layout.names) > MAX_SCORES:
         raise LimitError(
-            f"Calibration would keep over {MAX_SCORES:,} scores. Lower n_samples, or use fewer groups in by."
+            f"Calibration would keep over {MAX_SCORES:,} scores. Lower n_samples, or use fewer "
+            "groups in by."
         )
 
     design = study.design(design_pool, min(deltas), side, most=min(10_000, max(1000, batch.n)))
@@ -133,17 +153,31 @@ def confidence_region(
     name = shape if isinstance(shape, str) else getattr(shape, "__name__", "custom")
     results, threshold = {}, np.array(-np.inf)
     for i in np.argsort(probs):
-        threshold, figures = calibrate(scores, tally, evidence, deltas[i], confidence, total_draws, least=threshold)
-        region = FittedRegion(name, layout, family.at(threshold[layout.group]), study.support, spent)
+        threshold, figures = calibrate(
+            scores, tally, evidence, deltas[i], confidence, total_draws, least=threshold
+        )
+        region = FittedRegion(
+            name, layout, family.at(threshold[layout.group]), study.support, spent
+        )
         certificate = study.certificate(
-            evidence, tally, i, figures, confidence=confidence, method="clopper-pearson", prob=probs[i]
+            evidence,
+            tally,
+            i,
+            figures,
+            confidence=confidence,
+            method="clopper-pearson",
+            prob=probs[i],
         )
         results[i] = CertifiedRegion(region, certificate, previews[i])
     return [results[i] for i in range(len(probs))] if np.ndim(prob) else results[0]
 
 
 def recalibrate(
-    result: CertifiedRegion, paths: Any, *, prob: float | None = None, confidence: float | None = None
+    result: CertifiedRegion,
+    paths: Any,
+    *,
+    prob: float | None = None,
+    confidence: float | None = None,
 ) -> CertifiedRegion:
     """Rescale a region on real trajectories, for a claim that holds even if the model is wrong.
 
@@ -151,8 +185,8 @@ def recalibrate(
     ----------
     result : CertifiedRegion
     paths : Dataset, DataArray, DataFrame, array_like or mapping
-        Independent whole trajectories that the fit never saw, as for :meth:`CertifiedRegion.contains`.
-        Overlapping windows of one series are not independent.
+        Independent whole trajectories that the fit never saw, as for
+        :meth:`CertifiedRegion.contains`. Overlapping windows of one series are not independent.
     prob, confidence : float, optional
         By default those of ``result``.
 
@@ -174,16 +208,26 @@ def recalibrate(
     2
     """
     old, layout = result.region, result.region.layout
-    prob = check_probability("prob", (result.certificate.prob or result.preview.prob) if prob is None else prob)
-    confidence = check_probability("confidence", result.confidence if confidence is None else confidence)
+    prob = check_probability(
+        "prob", (result.certificate.prob or result.preview.prob) if prob is None else prob
+    )
+    confidence = check_probability(
+        "confidence", result.confidence if confidence is None else confidence
+    )
     values, counter, real = old.read_real(paths)
     values, nonfinite, clipped = old.support.screen(values)
     tally, numbers = Tally(counter.size, nonfinite, clipped), np.arange(counter.size)
     evidence = Evidence("data", numbers[None], stored=True)
     scores = Scores.of(old.geometry, layout, values, numbers)
-    threshold, figures = calibrate(scores, tally, evidence, miss_probability(prob), confidence, tally.n)
-    spent = {name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()}
-    region = replace(old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent})
+    threshold, figures = calibrate(
+        scores, tally, evidence, miss_probability(prob), confidence, tally.n
+    )
+    spent = {
+        name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()
+    }
+    region = replace(
+        old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent}
+    )
     certificate = write_certificate(
         layout, evidence, tally, figures, confidence=confidence, method="clopper-pearson", prob=prob
     )

@@ -51,22 +51,31 @@ def simulate(
     n = check_count("n_samples", n_samples)
     if n * layout.size > MAX_VALUES:
         raise LimitError(
-            f"{n:,} trajectories of {layout.size:,} values take {n * layout.size * 8e-9:.3g} GB; the limit is 4 GB. "
-            "Ask for fewer. certify and confidence_region keep no trajectories, and take any number."
+            f"{n:,} trajectories of {layout.size:,} values take {n * layout.size * 8e-9:.3g} GB; "
+            "the limit is 4 GB. Ask for fewer. certify and confidence_region keep no "
+            "trajectories, and take any number."
         )
     seed, draws = read_seed(random_seed), simulator.draws
     pool = stream(seed, Purpose.ORDER).permutation(draws.grid.size if draws else 1)
     if draws and draws.stored:
         if n > len(pool):
-            raise ConfregError(f"There are {len(pool):,} stored paths, and each is used once. Lower n_samples.")
+            raise ConfregError(
+                f"There are {len(pool):,} stored paths, and each is used once. Lower n_samples."
+            )
         pool = np.sort(pool[:n])
-    values = Runner(cores, executor, progressbar).collect(Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool))
+    values = Runner(cores, executor, progressbar).collect(
+        Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool)
+    )
     paths = layout.dataset(values, "sample")
     for name in layout.names:
-        paths[name].attrs = {key: v for key, v in layout.outputs[name].attrs.items() if key != "on_request"}
+        paths[name].attrs = {
+            key: v for key, v in layout.outputs[name].attrs.items() if key != "on_request"
+        }
         if layout.outputs[name].dtype.kind in "biu" and np.isfinite(paths[name]).all():
             paths[name] = paths[name].astype(int)
     if draws is None:
         return paths
     chain, draw = np.divmod(pool[np.arange(n) % len(pool)], len(draws.draw))
-    return paths.assign_coords(chain=("sample", draws.chain[chain]), draw=("sample", draws.draw[draw]))
+    return paths.assign_coords(
+        chain=("sample", draws.chain[chain]), draw=("sample", draws.draw[draw])
+    )

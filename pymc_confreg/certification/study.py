@@ -31,15 +31,24 @@ _EXAMPLES = 8
 _DEFAULT_COST, _COST_PER_VALUE = 4e10, 20
 
 
-def chosen_layout(simulator: Simulator, var_names: Any, by: Any = None, everything: bool = False) -> Layout:
+def chosen_layout(
+    simulator: Simulator, var_names: Any, by: Any = None, everything: bool = False
+) -> Layout:
     """Lay out the variables that a call asks for."""
     if not isinstance(getattr(simulator, "outputs", None), xr.Dataset):
         raise ConfregError(
-            f"The first argument must be a simulator, not {type(simulator).__name__}. Make one with cr.from_pymc, "
-            "cr.from_paths or another cr.from_ function, or call cr.posterior_to_confidence."
+            f"The first argument must be a simulator, not {type(simulator).__name__}. Make one "
+            "with cr.from_pymc, cr.from_paths or another cr.from_ function, or call "
+            "cr.posterior_to_confidence."
         )
-    default = [str(name) for name, v in simulator.outputs.items() if everything or not v.attrs.get("on_request")]
-    return Layout(Layout(simulator.outputs).select(as_names(var_names) or default).outputs, as_names(by))
+    default = [
+        str(name)
+        for name, v in simulator.outputs.items()
+        if everything or not v.attrs.get("on_request")
+    ]
+    return Layout(
+        Layout(simulator.outputs).select(as_names(var_names) or default).outputs, as_names(by)
+    )
 
 
 def by_part_and_jointly(marks: Array, layout: Layout) -> Array:
@@ -99,12 +108,21 @@ class Study:
         shown = [name for name in self.layout.names if history is not None and name in history]
         history = history[shown].copy(deep=True) if history is not None and shown else None
         return [
-            Preview(design.center, band.lower[:, 0].copy(), band.upper[:, 0].copy(), examples, prob, history)
+            Preview(
+                design.center,
+                band.lower[:, 0].copy(),
+                band.upper[:, 0].copy(),
+                examples,
+                prob,
+                history,
+            )
             for band, prob in zip(self.pointwise, probs, strict=True)
         ]
 
     @contextmanager
-    def blocks[T](self, batch: Batch, keep: Callable[[Array, Array, bool], T]) -> Iterator[Iterator[tuple[Tally, T]]]:
+    def blocks[T](
+        self, batch: Batch, keep: Callable[[Array, Array, bool], T]
+    ) -> Iterator[Iterator[tuple[Tally, T]]]:
         """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values."""
         layout, support, bands = self.layout, self.support, self.pointwise
 
@@ -126,7 +144,10 @@ class Study:
     ) -> Certificate:
         """Write the certificate of a pass."""
         figures["pointwise_coverage"] = 1 - tally.pointwise_misses[level] / tally.n_pointwise
-        fields |= {"assumptions": (*self.simulator.assumptions, *evidence.notes), "fresh": tuple(self.simulator.fresh)}
+        fields |= {
+            "assumptions": (*self.simulator.assumptions, *evidence.notes),
+            "fresh": tuple(self.simulator.fresh),
+        }
         return write_certificate(self.layout, evidence, tally, figures, seed=self.seed, **fields)
 
 
@@ -141,16 +162,21 @@ def write_certificate(
         "delta_lower": 0.0,
         "pointwise_coverage": np.nan,
         "coverage": 1 - misses / tally.n,
-        "delta_paper": bounds.delta(tally.n - misses, tally.n, method="lederer") if is_plain else np.nan,
+        "delta_paper": bounds.delta(tally.n - misses, tally.n, method="lederer")
+        if is_plain
+        else np.nan,
     } | figures
     labels = dict(layout.by_group(np.zeros(layout.n_groups)).coords)
     rows = {
-        name: np.array(np.broadcast_to(x, shape[0] * shape[1]), dtype=float).reshape(-1, *layout.group_shape)
+        name: np.array(np.broadcast_to(x, shape[0] * shape[1]), dtype=float).reshape(
+            -1, *layout.group_shape
+        )
         for name, x in figures.items()
     }
     joint = xr.Dataset({name: (layout.by, x[-1]) for name, x in rows.items()}, labels)
     variables = xr.Dataset(
-        {name: (("var_name", *layout.by), x[:-1]) for name, x in rows.items()}, labels | {"var_name": layout.names}
+        {name: (("var_name", *layout.by), x[:-1]) for name, x in rows.items()},
+        labels | {"var_name": layout.names},
     )
     counts = {"n_samples": tally.n, "n_nonfinite": tally.nonfinite, "n_clipped": tally.clipped}
     return Certificate(given=evidence.given, joint=joint, variables=variables, **counts, **fields)  # type: ignore[arg-type]

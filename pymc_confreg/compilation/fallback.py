@@ -29,7 +29,9 @@ class LaneByLane(ops.Operation):
         inputs = [source.type() for source in node.inputs]
         is_plain = isinstance(node.op, Blockwise) and not node.op.batch_ndim(node)
         outputs = [output.type() for output in node.outputs]
-        self.node = node.op.core_op.make_node(*inputs) if is_plain else Apply(node.op, inputs, outputs)
+        self.node = (
+            node.op.core_op.make_node(*inputs) if is_plain else Apply(node.op, inputs, outputs)
+        )
         self.ragged = ragged
         self.random = any(isinstance(source.type, RandomType) for source in node.inputs)
         self.function: Any = None
@@ -40,10 +42,17 @@ class LaneByLane(ops.Operation):
         types = [source.type for source in self.node.inputs]
         with _LOCK:
             results = [
-                self._run([_argument(array, lane, kind, rng) for array, kind in zip(inputs, types, strict=True)])
+                self._run(
+                    [
+                        _argument(array, lane, kind, rng)
+                        for array, kind in zip(inputs, types, strict=True)
+                    ]
+                )
                 for lane in range(lanes)
             ]
-        return tuple(_collect([r[i] for r in results], ragged) for i, ragged in enumerate(self.ragged))
+        return tuple(
+            _collect([r[i] for r in results], ragged) for i, ragged in enumerate(self.ragged)
+        )
 
     def _run(self, arguments: list[Any]) -> list[Any]:
         if isinstance(self.node.op, HasInnerGraph | IfElse):
@@ -91,4 +100,8 @@ class Unbox(ops.Operation):
 
 
 def _collect(items: list[Any], ragged: bool) -> Array:
-    return boxed(items) if ragged or not isinstance(items[0], np.ndarray | np.number | np.bool_) else stack(items)
+    return (
+        boxed(items)
+        if ragged or not isinstance(items[0], np.ndarray | np.number | np.bool_)
+        else stack(items)
+    )

@@ -27,14 +27,18 @@ class Varies(IntEnum):
 class Value:
     """A node of a lowered graph.
 
-    It is computed once, for one lane, when it is made. That ``probe`` gives its shape, is the value of a
-    constant, and makes a wrong model fail before any simulation.
+    It is computed once, for one lane, when it is made. That ``probe`` gives its shape, is the value
+    of a constant, and makes a wrong model fail before any simulation.
     """
 
     __array_priority__ = 100
 
     def __init__(
-        self, probe: Any, varies: Varies, operation: ops.Operation | None = None, inputs: Sequence["Value"] = ()
+        self,
+        probe: Any,
+        varies: Varies,
+        operation: ops.Operation | None = None,
+        inputs: Sequence["Value"] = (),
     ) -> None:
         self.probe = probe
         self.varies = varies
@@ -51,7 +55,11 @@ class Value:
     @property
     def size(self) -> int:
         """The number of values for one lane."""
-        return sum(np.size(part) for part in self.probe) if isinstance(self.probe, tuple) else self.probe.size
+        return (
+            sum(np.size(part) for part in self.probe)
+            if isinstance(self.probe, tuple)
+            else self.probe.size
+        )
 
     @property
     def data(self) -> Array:
@@ -61,7 +69,11 @@ class Value:
     @property
     def is_literal(self) -> bool:
         """Whether this is one number that no new data can change, so that code may be specialised to it."""
-        return self.varies == Varies.NEVER and self.size == 1 and not any(v.name for v in ancestors([self]))
+        return (
+            self.varies == Varies.NEVER
+            and self.size == 1
+            and not any(v.name for v in ancestors([self]))
+        )
 
     def __add__(self, other: Any) -> "Value":
         return elementwise(np.add, self, other)
@@ -106,7 +118,9 @@ class Value:
 def widen(array: Any) -> Array:
     """Return numbers as float64, int64 or bool."""
     array = np.asarray(array)
-    return array.astype({"f": float, "i": int, "u": int}.get(array.dtype.kind, array.dtype), copy=False)
+    return array.astype(
+        {"f": float, "i": int, "u": int}.get(array.dtype.kind, array.dtype), copy=False
+    )
 
 
 def constant(data: Any) -> Value:
@@ -128,8 +142,8 @@ def check_size(shape: Sequence[int]) -> None:
     """Refuse a value past the stated limit, before it is made."""
     if math.prod(shape) > MAX_VALUES:
         raise LimitError(
-            f"One trajectory needs an array of shape {tuple(shape)}; the limit is {MAX_VALUES:,} values. "
-            "Ask for fewer steps or series."
+            f"One trajectory needs an array of shape {tuple(shape)}; the limit is {MAX_VALUES:,} "
+            "values. Ask for fewer steps or series."
         )
 
 
@@ -137,8 +151,16 @@ def apply(operation: ops.Operation, *inputs: Value) -> Value:
     """Add a node to the graph."""
     probes = [value.probe for value in inputs]
     with np.errstate(all="ignore"):
-        probe = operation(np.random.default_rng(0), 1, *probes) if operation.random else operation(*probes)
-    varies = Varies.BY_TRAJECTORY if operation.random else max((v.varies for v in inputs), default=Varies.NEVER)
+        probe = (
+            operation(np.random.default_rng(0), 1, *probes)
+            if operation.random
+            else operation(*probes)
+        )
+    varies = (
+        Varies.BY_TRAJECTORY
+        if operation.random
+        else max((v.varies for v in inputs), default=Varies.NEVER)
+    )
     return Value(probe, varies, operation, inputs)
 
 
@@ -157,7 +179,9 @@ def join(parts: Sequence[Value], axis: int) -> Value:
     return apply(ops.Join(axis % len(parts[0].shape)), *parts)
 
 
-def ancestors(outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+def ancestors(
+    outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
+) -> list[Value]:
     """List values and all that they come from, inputs first. Where ``stop`` holds, go no further back."""
     found, pending = set(), list(outputs)
     while pending:
@@ -168,11 +192,18 @@ def ancestors(outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _
     return sorted(found, key=lambda value: value.serial)
 
 
-def substitute(outputs: Sequence[Value], new: Mapping[Value, Value], keep: Collection[Value] = ()) -> list[Value]:
+def substitute(
+    outputs: Sequence[Value], new: Mapping[Value, Value], keep: Collection[Value] = ()
+) -> list[Value]:
     """Rebuild a graph with some values replaced, except behind those in ``keep``."""
     rebuilt = dict(new)
     for value in ancestors(outputs, lambda value: value in new or value in keep):
-        if value.operation and value not in new and value not in keep and rebuilt.keys() & set(value.inputs):
+        if (
+            value.operation
+            and value not in new
+            and value not in keep
+            and rebuilt.keys() & set(value.inputs)
+        ):
             rebuilt[value] = apply(value.operation, *(rebuilt.get(v, v) for v in value.inputs))
             rebuilt[value].name = value.name
     return [rebuilt.get(value, value) for value in outputs]
@@ -186,7 +217,9 @@ class Program:
         needed = ancestors(outputs, lambda value: value in given or value.varies == Varies.NEVER)
         order = [*inputs, *(value for value in needed if value not in given)]
         slot = {value: i for i, value in enumerate(order)}
-        self.constants = [v.probe if v.varies == Varies.NEVER else None for v in order[len(inputs) :]]
+        self.constants = [
+            v.probe if v.varies == Varies.NEVER else None for v in order[len(inputs) :]
+        ]
         self.outputs = [slot[value] for value in outputs]
         computed = [value for value in order[len(inputs) :] if value.varies != Varies.NEVER]
         last_use = {slot[source]: value for value in computed for source in value.inputs}
@@ -198,7 +231,11 @@ class Program:
         self.largest = max([1, *(value.size for value in [*inputs, *computed])])
 
     def __call__(
-        self, inputs: Sequence[Array], rng: Any = None, lanes: int = 1, run: Callable[..., Any] | None = None
+        self,
+        inputs: Sequence[Array],
+        rng: Any = None,
+        lanes: int = 1,
+        run: Callable[..., Any] | None = None,
     ) -> list[Array]:
         """Compute the outputs. ``run(operation, *arrays)`` may stand in for the operations."""
         slots = [*inputs, *self.constants]
@@ -208,7 +245,9 @@ class Program:
                 if run:
                     slots[target] = run(operation, *arrays)
                 else:
-                    slots[target] = operation(rng, lanes, *arrays) if operation.random else operation(*arrays)
+                    slots[target] = (
+                        operation(rng, lanes, *arrays) if operation.random else operation(*arrays)
+                    )
                 for i in spent:
                     slots[i] = None
         return [slots[i] for i in self.outputs]  # type: ignore[misc]

@@ -22,7 +22,13 @@ from pymc_confreg.compilation.graph import Value, Varies, apply, constant, join
 from pymc_confreg.compilation.noise import Draw, Rejection
 from pymc_confreg.compilation.recurrence import recur
 from pymc_confreg.compilation.rules.distributions import batch_shape
-from pymc_confreg.compilation.rules.registry import NotFixedError, is_boxed, lower_operation, rule, whole
+from pymc_confreg.compilation.rules.registry import (
+    NotFixedError,
+    is_boxed,
+    lower_operation,
+    rule,
+    whole,
+)
 from pymc_confreg.errors import ModelError, listing
 
 _REMEDIES = {
@@ -37,7 +43,9 @@ class Lowering:
     """Lowers variables, each once. ``bind(variable)`` may supply a value in place of a variable's definition."""
 
     def __init__(
-        self, given: Mapping[Variable, Value] | None = None, bind: Callable[[Variable], Value | None] = lambda _: None
+        self,
+        given: Mapping[Variable, Value] | None = None,
+        bind: Callable[[Variable], Value | None] = lambda _: None,
     ) -> None:
         self.known, self.bind = dict(given or {}), bind
         self.nodes: dict[Apply, Sequence[Value]] = {}
@@ -45,7 +53,9 @@ class Lowering:
     def __call__(self, variable: Variable) -> Value:
         """Return the value of a variable."""
         value = self._resolve(variable)
-        return apply(Unbox(), value) if is_boxed(value) and hasattr(variable.type, "shape") else value
+        return (
+            apply(Unbox(), value) if is_boxed(value) and hasattr(variable.type, "shape") else value
+        )
 
     def definition(self, variable: Variable) -> Value:
         """Return what a variable is defined as, even if it is bound to something else."""
@@ -57,10 +67,14 @@ class Lowering:
             except (ValueError, IndexError) as error:
                 if type(error) not in _REMEDIES:
                     raise
-                names = {v.name for v in graph_ancestors([variable]) if v.name and hasattr(v.type, "dtype")}
+                names = {
+                    v.name
+                    for v in graph_ancestors([variable])
+                    if v.name and hasattr(v.type, "dtype")
+                }
                 raise ModelError(
-                    f"The model cannot be evaluated at {node.op}, which uses {listing(sorted(names))}: {error}. "
-                    + _REMEDIES[type(error)]
+                    f"The model cannot be evaluated at {node.op}, which uses "
+                    f"{listing(sorted(names))}: {error}. " + _REMEDIES[type(error)]
                 ) from error
         return self.nodes[node][variable.index]
 
@@ -91,9 +105,14 @@ def _leaf(variable: Variable) -> Value:
     if isinstance(variable.type, RandomType):
         return _opaque(None)
     if not isinstance(variable, Constant | SharedVariable):
-        raise ModelError(f"The graph has an input, {variable}, that is neither data nor a parameter. Give it a value.")
+        raise ModelError(
+            f"The graph has an input, {variable}, that is neither data nor a parameter. Give it a "
+            "value."
+        )
     data = variable.data if isinstance(variable, Constant) else variable.get_value()
-    value = constant(data) if isinstance(data, np.ndarray | np.generic | int | float) else _opaque(data)
+    value = (
+        constant(data) if isinstance(data, np.ndarray | np.generic | int | float) else _opaque(data)
+    )
     value.name = variable.name if isinstance(variable, SharedVariable) else None
     return value
 
@@ -101,7 +120,9 @@ def _leaf(variable: Variable) -> Value:
 def _lower_node(node: Apply, inputs: list[Value]) -> Sequence[Value]:
     if type(node.op).__module__.startswith("pytensor.xtensor"):
         return _lower_labelled(node, inputs)
-    ragged = any(is_boxed(v) and hasattr(s.type, "dtype") for v, s in zip(inputs, node.inputs, strict=True))
+    ragged = any(
+        is_boxed(v) and hasattr(s.type, "dtype") for v, s in zip(inputs, node.inputs, strict=True)
+    )
     if not ragged:
         try:
             lowered = lower_operation(node.op, node, *inputs)
@@ -111,7 +132,8 @@ def _lower_node(node: Apply, inputs: list[Value]) -> Sequence[Value]:
             return [lowered] if isinstance(lowered, Value) else lowered
     ragged |= isinstance(node.op, basic.Nonzero | extra_ops.Unique)
     ragged &= any(
-        v.varies != Varies.NEVER or isinstance(s.type, RandomType) for v, s in zip(inputs, node.inputs, strict=True)
+        v.varies != Varies.NEVER or isinstance(s.type, RandomType)
+        for v, s in zip(inputs, node.inputs, strict=True)
     )
     unknown = [ragged and None in getattr(output.type, "shape", ()) for output in node.outputs]
     together = apply(LaneByLane(node, unknown), *inputs)
@@ -123,7 +145,12 @@ def _lower_node(node: Apply, inputs: list[Value]) -> Sequence[Value]:
 
 def _lower_labelled(node: Apply, inputs: list[Value]) -> Sequence[Value]:
     """Lower a node of ``pymc.dims`` through PyTensor's own translation to plain tensors."""
-    from pytensor.xtensor.basic import Rename, TensorFromXTensor, XTensorFromTensor, xtensor_from_tensor
+    from pytensor.xtensor.basic import (
+        Rename,
+        TensorFromXTensor,
+        XTensorFromTensor,
+        xtensor_from_tensor,
+    )
 
     only_rng = all(isinstance(output.type, RandomType) for output in node.outputs)
     if only_rng or isinstance(node.op, TensorFromXTensor | XTensorFromTensor | Rename):
@@ -131,13 +158,22 @@ def _lower_labelled(node: Apply, inputs: list[Value]) -> Sequence[Value]:
     given, arguments = {}, []
     for source, value in zip(node.inputs, inputs, strict=True):
         dims = getattr(source.type, "dims", None)
-        plain = source.type() if dims is None else pt.tensor(dtype=source.type.dtype, shape=source.type.shape)
+        plain = (
+            source.type()
+            if dims is None
+            else pt.tensor(dtype=source.type.dtype, shape=source.type.shape)
+        )
         plain = source if isinstance(source, Constant) and dims is None else plain
         given[plain] = value
         arguments.append(plain if dims is None else xtensor_from_tensor(plain, dims))
-    outputs = [getattr(output, "values", output) for output in node.op.make_node(*arguments).outputs]
+    outputs = [
+        getattr(output, "values", output) for output in node.op.make_node(*arguments).outputs
+    ]
     inner = Lowering(given)
-    return [inner._resolve(output) for output in rewrite_graph(outputs, include=("lower_xtensor",), clone=False)]
+    return [
+        inner._resolve(output)
+        for output in rewrite_graph(outputs, include=("lower_xtensor",), clone=False)
+    ]
 
 
 @rule(OpFromGraph)
@@ -149,12 +185,20 @@ def _inline(op: Any, node: Apply, *inputs: Value) -> list[Value]:
 @rule(TruncatedRV)
 def _truncated(op: Any, node: Apply, *inputs: Value) -> list[Value]:
     base = op.base_rv_op
-    if not isinstance(base, RandomVariable) or not any(isinstance(n.op, Scan) for n in op.fgraph.apply_nodes):
+    if not isinstance(base, RandomVariable) or not any(
+        isinstance(n.op, Scan) for n in op.fgraph.apply_nodes
+    ):
         return _inline(op, node, *inputs)
     rng, size, *given = inputs
     batch = batch_shape(node, size, given, [0] * len(given))
-    padded = [value.reshape((1,) * (len(batch) - len(value.shape)) + value.shape) for value in given]
-    draw = Draw(batch, Rejection(base.rng_fn, op.max_n_steps), tuple(source.dtype for source in node.inputs[2:]))
+    padded = [
+        value.reshape((1,) * (len(batch) - len(value.shape)) + value.shape) for value in given
+    ]
+    draw = Draw(
+        batch,
+        Rejection(base.rng_fn, op.max_n_steps),
+        tuple(source.dtype for source in node.inputs[2:]),
+    )
     return [apply(draw, *padded), rng]
 
 
@@ -165,7 +209,9 @@ def _scan(op: Any, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
     outer = [n_steps, *inputs]
     buffers = [*op.outer_mitsot(outer), *op.outer_sitsot(outer)]
     taps = [*op.info.mit_sot_in_slices, *op.info.sit_sot_in_slices]
-    starts = [buffer.take(slice(None, -min(lags)), 0) for buffer, lags in zip(buffers, taps, strict=True)]
+    starts = [
+        buffer.take(slice(None, -min(lags)), 0) for buffer, lags in zip(buffers, taps, strict=True)
+    ]
     untraced = op.outer_untraced_sit_sot(outer)
     carried = [i for i, value in enumerate(untraced) if not is_boxed(value)]
     n_traced = len(taps) + op.info.n_nit_sot
@@ -176,11 +222,17 @@ def _scan(op: Any, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
         lagged = [window[lag] for window, lags in zip(windows, taps, strict=True) for lag in lags]
         others = [next(remaining) if i in carried else value for i, value in enumerate(untraced)]
         results = _inline(op, None, *items, *lagged, *others, *op.outer_non_seqs(outer))
-        shifted = [value for window, new in zip(windows, results, strict=False) for value in (*window[1:], new)]
+        shifted = [
+            value
+            for window, new in zip(windows, results, strict=False)
+            for value in (*window[1:], new)
+        ]
         kept = [results[n_traced + i] for i in carried]
         return shifted + kept, results[:n_traced] + kept
 
-    first = [start.take(i, 0) for start in starts for i in range(start.shape[0])] + [untraced[i] for i in carried]
+    first = [start.take(i, 0) for start in starts for i in range(start.shape[0])] + [
+        untraced[i] for i in carried
+    ]
     rolled = recur(step, first, op.outer_seqs(outer), whole([n_steps])[0])
     finals = iter(rolled[n_traced:])
     return [

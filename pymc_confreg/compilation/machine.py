@@ -18,7 +18,12 @@ def call_step(_: Any, address: Any, work: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(signature.args[1])(context, builder, arguments[1]).data
-        builder.call(builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), [data.type]).as_pointer()), [data])
+        builder.call(
+            builder.inttoptr(
+                arguments[0], ir.FunctionType(ir.VoidType(), [data.type]).as_pointer()
+            ),
+            [data],
+        )
 
     return types.void(types.intp, work), generate
 
@@ -56,8 +61,12 @@ def _exp_parts(x: float) -> tuple[float, float]:
     k = shifted - _ROUNDER
     r = x - k * _LN2_HIGH - k * _LN2_LOW
     s = r * r
-    even = 1 / 2 + s * (1 / 24 + s * (1 / 720 + s * (1 / 40320 + s * (1 / 3628800 + s * (1 / 479001600)))))
-    odd = 1 / 6 + s * (1 / 120 + s * (1 / 5040 + s * (1 / 362880 + s * (1 / 39916800 + s * (1 / 6227020800)))))
+    even = 1 / 2 + s * (
+        1 / 24 + s * (1 / 720 + s * (1 / 40320 + s * (1 / 3628800 + s * (1 / 479001600))))
+    )
+    odd = 1 / 6 + s * (
+        1 / 120 + s * (1 / 5040 + s * (1 / 362880 + s * (1 / 39916800 + s * (1 / 6227020800))))
+    )
     return _power_of_two(shifted), r + s * (even + r * odd)
 
 

@@ -1,7 +1,7 @@
 """Random variables in lowered graphs.
 
-Where a law is a fixed function of standard noise it is written that way. The noise can then be drawn for all
-steps at once, and a time step is plain arithmetic.
+Where a law is a fixed function of standard noise it is written that way. The noise can then be
+drawn for all steps at once, and a time step is plain arithmetic.
 """
 
 import contextlib
@@ -21,8 +21,9 @@ from pymc_confreg.compilation.graph import Value, apply, check_size, constant, e
 class Draw(ops.Operation):
     """Independent draws of shape ``size``. Each input has the axes of ``size``, then its own.
 
-    ``sampler(rng, *parameters, size)`` has NumPy's broadcasting, unless ``one_by_one``. A lane whose
-    parameters it rejects is NaN. Our ``own`` samplers, ``sampler(rng, shape, *parameters)``, see to that themselves.
+    ``sampler(rng, *parameters, size)`` has NumPy's broadcasting, unless ``one_by_one``. A lane
+    whose parameters it rejects is NaN. Our ``own`` samplers, ``sampler(rng, shape, *parameters)``,
+    see to that themselves.
     """
 
     size: tuple[int, ...]
@@ -54,7 +55,9 @@ class Draw(ops.Operation):
             ]
             if self.one_by_one:
                 for i, lane in enumerate(chosen):
-                    drawn[lane] = self.sampler(rng, *(p[i % len(p), ...] for p in typed), self.size or None)
+                    drawn[lane] = self.sampler(
+                        rng, *(p[i % len(p), ...] for p in typed), self.size or None
+                    )
                 continue
             try:
                 drawn[chosen] = self.sampler(rng, *typed, (len(chosen), *self.size))
@@ -111,7 +114,9 @@ def categorical(size: Sequence[int], p: Value) -> Value:
     last = len(p.shape) - 1
     running = apply(ops.Accumulate(np.add, last), p)
     level = uniform(size).expand(-1) * running.take(slice(-1, None))
-    passed = elementwise(np.where, elementwise(np.less_equal, running.take(slice(None, -1)), level), 1.0, 0.0)
+    passed = elementwise(
+        np.where, elementwise(np.less_equal, running.take(slice(None, -1)), level), 1.0, 0.0
+    )
     sound = elementwise(np.greater_equal, apply(ops.Reduce(np.minimum, (last,)), p), 0.0)
     return guard(apply(ops.Reduce(np.add, (len(size),)), passed), sound)
 
@@ -129,7 +134,9 @@ def _matrix_root(covariance: Array) -> Array:
         return np.linalg.cholesky(covariance)
     # Scaling first keeps small variances exact beside large ones.
     scale = np.sqrt(np.abs(np.diagonal(covariance, axis1=-2, axis2=-1)))[..., None]
-    values, vectors = np.linalg.eigh(covariance / np.maximum(scale * scale.swapaxes(-1, -2), 1e-300))
+    values, vectors = np.linalg.eigh(
+        covariance / np.maximum(scale * scale.swapaxes(-1, -2), 1e-300)
+    )
     sound = finite & (values[..., None, :1] > -1e-8)
     return np.where(sound, scale * vectors * np.sqrt(values.clip(min=0))[..., None, :], np.nan)
 
@@ -152,15 +159,26 @@ _Rng = np.random.Generator
 # By the name of PyTensor's random variable: (size, *parameters) -> value.
 FROM_STANDARD_NOISE: dict[str, Callable[..., Value]] = {
     "normal": lambda size, loc, scale: loc + valid_scale(scale) * normal(size),
-    "halfnormal": lambda size, loc, scale: loc + valid_scale(scale) * elementwise(np.abs, normal(size)),
-    "lognormal": lambda size, loc, scale: elementwise(np.exp, loc + valid_scale(scale) * normal(size)),
+    "halfnormal": lambda size, loc, scale: (
+        loc + valid_scale(scale) * elementwise(np.abs, normal(size))
+    ),
+    "lognormal": lambda size, loc, scale: elementwise(
+        np.exp, loc + valid_scale(scale) * normal(size)
+    ),
     "uniform": lambda size, low, high: low + (high - low) * uniform(size),
-    "exponential": lambda size, scale: valid_scale(scale) * _standard(_Rng.standard_exponential, size),
+    "exponential": lambda size, scale: (
+        valid_scale(scale) * _standard(_Rng.standard_exponential, size)
+    ),
     "gamma": lambda size, shape, scale: valid_scale(scale) * _gamma(size, shape),
     "poisson": _poisson,
-    "negative_binomial": lambda size, n, p: _poisson(size, _gamma(size, n) * ((constant(1.0) - p) / p)),
+    "negative_binomial": lambda size, n, p: _poisson(
+        size, _gamma(size, n) * ((constant(1.0) - p) / p)
+    ),
     "t": lambda size, nu, loc, scale: (
-        loc + valid_scale(scale) * normal(size) * elementwise(np.sqrt, nu * 0.5 / _gamma(size, nu * 0.5))
+        loc
+        + valid_scale(scale)
+        * normal(size)
+        * elementwise(np.sqrt, nu * 0.5 / _gamma(size, nu * 0.5))
     ),
     "cauchy": _shifted(_Rng.standard_cauchy),
     "laplace": _shifted(_Rng.laplace),

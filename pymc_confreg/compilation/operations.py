@@ -23,7 +23,11 @@ class Operation:
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Any, int, tuple[Array, ...]]:
         """Return the generator, the number of lanes and the arrays, whether or not the operation is random."""
-        return (arguments[0], arguments[1], arguments[2:]) if self.random else (None, widest(arguments), arguments)
+        return (
+            (arguments[0], arguments[1], arguments[2:])
+            if self.random
+            else (None, widest(arguments), arguments)
+        )
 
 
 def widest(arrays: Sequence[Array]) -> int:
@@ -134,8 +138,12 @@ class Index(Operation):
         picked = np.moveaxis(x, -1, 0)[(np.arange(x.shape[-1]), *self.key(whole))]
         depth = broken.ndim - 1
         if broken.any():
-            picked = np.where(broken.reshape(broken.shape + (1,) * (picked.ndim - broken.ndim)), np.nan, picked)
-        return np.moveaxis(picked, range(depth + 1), [*range(self.position, self.position + depth), -1])
+            picked = np.where(
+                broken.reshape(broken.shape + (1,) * (picked.ndim - broken.ndim)), np.nan, picked
+            )
+        return np.moveaxis(
+            picked, range(depth + 1), [*range(self.position, self.position + depth), -1]
+        )
 
 
 @dataclass

@@ -9,7 +9,15 @@ import numpy as np
 
 from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, apply, check_size, placeholder
+from pymc_confreg.compilation.graph import (
+    Program,
+    Value,
+    Varies,
+    ancestors,
+    apply,
+    check_size,
+    placeholder,
+)
 from pymc_confreg.compilation.machine import call_step
 from pymc_confreg.compilation.noise import Draw
 from pymc_confreg.compilation.scalar import NotUnrollableError, compile_step, unroll
@@ -20,11 +28,14 @@ _WIDTH = 128
 type Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
 
-def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps: int) -> list[Value]:
+def recur(
+    step: Step, start: Sequence[Value], sequences: Sequence[Value], steps: int
+) -> list[Value]:
     """Add a loop to the graph, and return its outputs with time first.
 
-    ``step(states, items)`` gets the states and one item of each sequence. It returns the next states and this
-    step's outputs. Noise that it makes is new at every step; values made earlier stay fixed along the path.
+    ``step(states, items)`` gets the states and one item of each sequence. It returns the next
+    states and this step's outputs. Noise that it makes is new at every step; values made earlier
+    stay fixed along the path.
     """
     first = placeholder(np.empty(0)).serial
     states = [placeholder(value.probe) for value in start]
@@ -44,7 +55,9 @@ def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps:
             continue
         depends = not moving.isdisjoint(value.inputs)
         if isinstance(value.operation, Draw) and not (depends or value.operation.one_by_one):
-            for_all_steps = dataclasses.replace(value.operation, size=(steps, *value.operation.size))
+            for_all_steps = dataclasses.replace(
+                value.operation, size=(steps, *value.operation.size)
+            )
             sequences.append(apply(for_all_steps, *(source.expand(0) for source in value.inputs)))
             items.append(value)
         elif depends or value.operation.random:
@@ -62,14 +75,18 @@ def recur(step: Step, start: Sequence[Value], sequences: Sequence[Value], steps:
     probe = tuple(np.broadcast_to(value.probe, (steps, *value.probe.shape)) for value in outputs)
     varies = Varies.BY_TRAJECTORY if loop.random else max(value.varies for value in inputs)
     # Only a constant's probe has to be exact; for the rest, running the loop now would be wasted.
-    together = apply(loop, *inputs) if varies == Varies.NEVER else Value(probe, varies, loop, inputs)
+    together = (
+        apply(loop, *inputs) if varies == Varies.NEVER else Value(probe, varies, loop, inputs)
+    )
     return [apply(ops.Pick(i), together) for i in range(len(outputs))]
 
 
 class Loop(ops.Operation):
     """Runs a step many times: as scalar code if it is small enough, else with NumPy."""
 
-    def __init__(self, inputs: list[list[Value]], results: list[Value], body: list[Value], steps: int) -> None:
+    def __init__(
+        self, inputs: list[list[Value]], results: list[Value], body: list[Value], steps: int
+    ) -> None:
         flat = [value for kind in inputs for value in kind]
         self.counts, self.steps = [len(kind) for kind in inputs], steps
         self.program = Program(flat, results)
@@ -96,7 +113,9 @@ class Loop(ops.Operation):
         outputs = tuple(np.empty((self.steps, *shape, lanes)) for shape in self.output_shapes)
         states = list(held[:n_states])
         for t in range(self.steps):
-            results = self.program([*states, *held[n_states:], *(s[t] for s in sequences)], rng, lanes)
+            results = self.program(
+                [*states, *held[n_states:], *(s[t] for s in sequences)], rng, lanes
+            )
             states = results[:n_states]
             for output, result in zip(outputs, results[n_states:], strict=True):
                 output[t] = result
@@ -110,11 +129,19 @@ class Loop(ops.Operation):
         def rows(array: Array) -> Array:
             """Shape (time, ..., lanes) as (time, rows, columns)."""
             shape = array.shape[1:-1] if self.series is None else self.series
-            padded = array.reshape(len(array), *[1] * (len(shape) + 2 - array.ndim), *array.shape[1:])
-            return np.broadcast_to(padded, (len(array), *shape, lanes)).reshape(len(array), -1, columns)
+            padded = array.reshape(
+                len(array), *[1] * (len(shape) + 2 - array.ndim), *array.shape[1:]
+            )
+            return np.broadcast_to(padded, (len(array), *shape, lanes)).reshape(
+                len(array), -1, columns
+            )
 
         def packed(parts: list[Array], times: int) -> Array:
-            joined = parts[0] if len(parts) == 1 else np.concatenate([np.empty((times, 0, columns)), *parts], 1)
+            joined = (
+                parts[0]
+                if len(parts) == 1
+                else np.concatenate([np.empty((times, 0, columns)), *parts], 1)
+            )
             return read_only(joined)
 
         held_rows = [rows(array[None]) for array in held]
@@ -122,13 +149,25 @@ class Loop(ops.Operation):
         # Each output is contiguous: its value i at step t is in row first_rows[i] + t * strides[i].
         outputs = np.empty((self.steps * sum(sizes), columns))
         starts = self.steps * np.cumsum([0, *sizes])
-        first_rows = np.concatenate([start + np.arange(size) for start, size in zip(starts, sizes, strict=False)])
+        first_rows = np.concatenate(
+            [start + np.arange(size) for start, size in zip(starts, sizes, strict=False)]
+        )
         step = compile_step(source)
         n_states = sum(part.shape[1] for part in held_rows[: self.counts[0]])
         items = packed([*map(rows, sequences)], self.steps)
-        _roll(step.address, packed(held_rows, 1)[0], n_states, items, outputs, first_rows, np.repeat(sizes, sizes))
+        _roll(
+            step.address,
+            packed(held_rows, 1)[0],
+            n_states,
+            items,
+            outputs,
+            first_rows,
+            np.repeat(sizes, sizes),
+        )
         parts = np.split(outputs, starts[1:-1])
-        return tuple(p.reshape(self.steps, *s, lanes) for p, s in zip(parts, self.output_shapes, strict=True))
+        return tuple(
+            p.reshape(self.steps, *s, lanes) for p, s in zip(parts, self.output_shapes, strict=True)
+        )
 
 
 def _origin(state: int, states: list[Value], results: list[Value]) -> tuple[int, int] | None:
@@ -145,7 +184,13 @@ def _origin(state: int, states: list[Value], results: list[Value]) -> tuple[int,
 
 @kernel
 def _roll(
-    step: int, held: Array, n_states: int, sequences: Array, outputs: Array, first_rows: Array, strides: Array
+    step: int,
+    held: Array,
+    n_states: int,
+    sequences: Array,
+    outputs: Array,
+    first_rows: Array,
+    strides: Array,
 ) -> None:
     """Take one tile of lanes at a time through all steps, so that its state stays in the cache."""
     n_held, n_items, n_outputs = len(held), sequences.shape[1], len(strides)
@@ -162,7 +207,11 @@ def _roll(
             for i in range(n_states):
                 _copy(work[following + i], work[i], count)
             for i in range(n_outputs):
-                _copy(work[following + n_states + i], outputs[first_rows[i] + t * strides[i], first:], count)
+                _copy(
+                    work[following + n_states + i],
+                    outputs[first_rows[i] + t * strides[i], first:],
+                    count,
+                )
 
 
 @kernel(inline="always")

@@ -1,7 +1,7 @@
 """Unrolling a small program to scalar code, compiled for a tile of lanes.
 
-The code is a C function of one array, in which row i, of ``width`` lanes, is input or output number i.
-Its text holds only numbers and our own names, never a user's.
+The code is a C function of one array, in which row i, of ``width`` lanes, is input or output number
+i. Its text holds only numbers and our own names, never a user's.
 """
 
 import functools
@@ -25,8 +25,16 @@ from pymc_confreg.compilation.graph import Program
 # Past this, numba takes longer to compile than a default run takes in NumPy.
 MAX_STATEMENTS = 600
 
-_COMPARISONS = {"less": "<", "greater": ">", "less_equal": "<=", "greater_equal": ">=", "equal": "=="}
-_UNARY = "sqrt log log1p log2 log10 expm1 sin cos tan arcsin arccos arctan sinh cosh arcsinh arctanh"
+_COMPARISONS = {
+    "less": "<",
+    "greater": ">",
+    "less_equal": "<=",
+    "greater_equal": ">=",
+    "equal": "==",
+}
+_UNARY = (
+    "sqrt log log1p log2 log10 expm1 sin cos tan arcsin arccos arctan sinh cosh arcsinh arctanh"
+)
 _UNARY += " absolute sign floor ceil trunc rint"
 _TEMPLATES = {
     "add": "{} + {}",
@@ -55,7 +63,15 @@ _TEMPLATES = {
     **{name: f"np.{name}({{}})" for name in _UNARY.split()},
     **{name: f"np.{name}({{}}, {{}})" for name in ("maximum", "minimum", "arctan2")},
 }
-_REARRANGING = (ops.Shuffle, ops.Reshape, ops.Broadcast, ops.Join, ops.Update, ops.Accumulate, ops.MatMul)
+_REARRANGING = (
+    ops.Shuffle,
+    ops.Reshape,
+    ops.Broadcast,
+    ops.Join,
+    ops.Update,
+    ops.Accumulate,
+    ops.MatMul,
+)
 
 
 class NotUnrollableError(Exception):
@@ -99,7 +115,12 @@ class Tape:
                 return other
             if self.sparse and not isinstance(fixed, Symbol) and fixed == 0:
                 return 0.0
-        if self.sparse and name == "divide" and not isinstance(arguments[0], Symbol) and arguments[0] == 0:
+        if (
+            self.sparse
+            and name == "divide"
+            and not isinstance(arguments[0], Symbol)
+            and arguments[0] == 0
+        ):
             return 0.0
         if name == "power" and not isinstance(arguments[1], Symbol) and arguments[1] in range(1, 9):
             return functools.reduce(lambda a, b: a * b, [arguments[0]] * int(arguments[1]))
@@ -144,13 +165,16 @@ def unroll(
 ) -> str:
     """Write the source of a program whose inputs have ``shapes``.
 
-    If ``sparse``, 0 times anything is 0. ``series`` is how many separate ones the program was traced on.
+    If ``sparse``, 0 times anything is 0. ``series`` is how many separate ones the program was
+    traced on.
     """
     if program.largest > most * series:
         raise NotUnrollableError
     tape, inputs, row = Tape(most, sparse), [], 0
     for shape in shapes:
-        symbols = [tape.assign(f"work[{(row + i) * width} + lane]") for i in range(math.prod(shape))]
+        symbols = [
+            tape.assign(f"work[{(row + i) * width} + lane]") for i in range(math.prod(shape))
+        ]
         inputs.append(np.array(symbols, dtype=object).reshape(*shape, 1))
         row += len(symbols)
     results = [item for output in program(inputs, run=tape.run) for item in output.ravel()]
@@ -169,12 +193,18 @@ def define(source: str, key: str | None, **names: Any) -> Any:
     names |= {"np": np, "math": math, "inf": math.inf, "nan": math.nan, "select": _select}
     names |= {"exp": machine.exp, "tanh": machine.tanh, "__name__": __name__}
     key = key and hashlib.sha256(f"{source_version()} {key}".encode()).hexdigest()
-    return compile_numba_function_src(source, source[len("def ") : source.index("(")], names, cache_key=key)
+    return compile_numba_function_src(
+        source, source[len("def ") : source.index("(")], names, cache_key=key
+    )
 
 
 def jit_options(cache: bool) -> dict[str, Any]:
     """Return numba's options for generated code."""
-    return {"error_model": "numpy", "fastmath": {"contract"}, "cache": cache and pytensor.config.numba__cache}
+    return {
+        "error_model": "numpy",
+        "fastmath": {"contract"},
+        "cache": cache and pytensor.config.numba__cache,
+    }
 
 
 def c_function(step: Any, cache: bool) -> Any:

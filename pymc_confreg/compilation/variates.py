@@ -1,7 +1,8 @@
 """The commonest variates, which are the limit on a rollout's speed. Invalid parameters give NaN.
 
-Bits come from SFC64 streams that the generator seeds. They advance together, which vectorises. The normal is the
-ziggurat of Marsaglia and Tsang (2000), with more layers than NumPy's and no branch for the sign.
+Bits come from SFC64 streams that the generator seeds. They advance together, which vectorises. The
+normal is the ziggurat of Marsaglia and Tsang (2000), with more layers than NumPy's and no branch
+for the sign.
 """
 
 import math
@@ -35,14 +36,21 @@ _EDGES = _layer_edges()
 
 def _streams(rng: np.random.Generator, size: int) -> tuple[Array, Array]:
     """Seed the streams, and make room for at least ``size`` values, a column for each stream."""
-    return rng.integers(0, 1 << 64, 4 * _STREAMS, dtype=np.uint64), np.empty((math.ceil(size / _STREAMS), _STREAMS))
+    return rng.integers(0, 1 << 64, 4 * _STREAMS, dtype=np.uint64), np.empty(
+        (math.ceil(size / _STREAMS), _STREAMS)
+    )
 
 
 @kernel(inline="always")
 def _advance(state: Array, bits: Array, uniforms: Array) -> None:
     """Take one step of every stream. The uniforms use the top 52 bits."""
     for j in range(_STREAMS):
-        a, b, c, counter = state[j], state[_STREAMS + j], state[2 * _STREAMS + j], state[3 * _STREAMS + j]
+        a, b, c, counter = (
+            state[j],
+            state[_STREAMS + j],
+            state[2 * _STREAMS + j],
+            state[3 * _STREAMS + j],
+        )
         bits[j] = word = a + b + counter
         state[j] = b ^ (b >> 11)
         state[_STREAMS + j] = c + (c << 3)
@@ -107,7 +115,9 @@ def _place_in_layers(state: Array, values: Array, edges: Array) -> tuple[Array, 
 
 
 def _flat(parameter: Array, shape: tuple[int, ...]) -> Array:
-    return read_only(parameter if np.shape(parameter) == shape else np.broadcast_to(parameter, shape)).reshape(-1)
+    return read_only(
+        parameter if np.shape(parameter) == shape else np.broadcast_to(parameter, shape)
+    ).reshape(-1)
 
 
 def standard_gamma(rng: np.random.Generator, shape: tuple[int, ...], alpha: Array) -> Array:
@@ -127,7 +137,9 @@ def _try_gamma(alpha: Array, values: Array, uniforms: Array) -> None:
         d, z = alpha[i] - 1 / 3, values[i]
         root = 1 + z / np.sqrt(9 * d)
         v = root * root * root
-        accepted = uniforms[i] < 1 - 0.0331 * (z * z) ** 2 or np.log(uniforms[i]) < z * z / 2 + d * (1 - v + np.log(v))
+        accepted = uniforms[i] < 1 - 0.0331 * (z * z) ** 2 or np.log(
+            uniforms[i]
+        ) < z * z / 2 + d * (1 - v + np.log(v))
         values[i] = d * v if alpha[i] >= 1 and v > 0 and accepted else -1.0
 
 

@@ -31,8 +31,13 @@ class Batch:
     @cached_property
     def block_size(self) -> int:
         """Trajectories per block. It depends on the simulator alone, never on the machine."""
-        fitting = _BLOCK_VALUES // sum(variable.size for variable in self.simulator.outputs.values())
-        return min(fitting - fitting % 128 if fitting > 128 else max(fitting, 16), self.simulator.block_size)
+        fitting = _BLOCK_VALUES // sum(
+            variable.size for variable in self.simulator.outputs.values()
+        )
+        return min(
+            fitting - fitting % 128 if fitting > 128 else max(fitting, 16),
+            self.simulator.block_size,
+        )
 
     @property
     def n_blocks(self) -> int:
@@ -46,8 +51,14 @@ class Batch:
     def values(self, block: int) -> Array:
         """Simulate a block, as a (cell, trajectory) matrix."""
         rng, numbers = stream(self.seed, self.purpose, block), self.numbers(block)
-        turns = rng.integers(len(self.pool), size=len(numbers)) if self.resample else numbers % len(self.pool)
-        return checked_matrix(self.layout, self.simulator.sample(self.pool[turns], rng), len(numbers))
+        turns = (
+            rng.integers(len(self.pool), size=len(numbers))
+            if self.resample
+            else numbers % len(self.pool)
+        )
+        return checked_matrix(
+            self.layout, self.simulator.sample(self.pool[turns], rng), len(numbers)
+        )
 
 
 def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:
@@ -56,6 +67,7 @@ def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:
         if name not in block or block[name].shape != (n, *shape):
             found = block[name].shape if name in block else "nothing"
             raise ModelError(
-                f"The simulator must give {name!r} the shape {(n, *shape)} on every call; it gave {found}."
+                f"The simulator must give {name!r} the shape {(n, *shape)} on every call; it gave "
+                f"{found}."
             )
     return layout.matrix(block)

@@ -40,18 +40,25 @@ class Runner:
             width = int(self.cores or available_cores())
             if self.executor is not None:
                 remote = Remote(self.executor, job)
-                results = _in_order(batch.n_blocks, remote.submit, remote.width or width, seconds=0.4)
+                results = _in_order(
+                    batch.n_blocks, remote.submit, remote.width or width, seconds=0.4
+                )
             elif width == 1 or batch.n_blocks == 1:
                 results = (run_blocks(job, range(i, i + 1))[0][0] for i in range(batch.n_blocks))
             else:
                 pool = stack.enter_context(ThreadPoolExecutor(width, "pymc-confreg"))
                 results = _in_order(
-                    batch.n_blocks, lambda blocks: pool.submit(run_blocks, job, blocks), width, seconds=0.02
+                    batch.n_blocks,
+                    lambda blocks: pool.submit(run_blocks, job, blocks),
+                    width,
+                    seconds=0.02,
                 )
             stack.callback(results.close)
             yield _with_progress(results, batch, stack) if self.progressbar else results
 
-    def collect(self, batch: Batch, prepare: Callable[[Array], Array] = lambda values: values) -> Array:
+    def collect(
+        self, batch: Batch, prepare: Callable[[Array], Array] = lambda values: values
+    ) -> Array:
         """Return a whole batch as one (cell, trajectory) matrix."""
         values = np.empty((batch.layout.size, batch.n))
         with self.map(batch, lambda block, numbers: (prepare(block), numbers[0])) as blocks:
@@ -60,7 +67,9 @@ class Runner:
         return values
 
 
-def _in_order(n_blocks: int, submit: Callable[[range], Task], width: int, seconds: float) -> Generator[Any]:
+def _in_order(
+    n_blocks: int, submit: Callable[[range], Task], width: int, seconds: float
+) -> Generator[Any]:
     """Submit runs of blocks that take about ``seconds`` each, and yield their results in order."""
     pending: deque[Task] = deque()
     start, length = 0, 1
@@ -78,7 +87,9 @@ def _in_order(n_blocks: int, submit: Callable[[range], Task], width: int, second
             task.cancel()
 
 
-def _with_progress(results: Iterator[Any], batch: Batch, stack: contextlib.ExitStack) -> Iterator[Any]:
+def _with_progress(
+    results: Iterator[Any], batch: Batch, stack: contextlib.ExitStack
+) -> Iterator[Any]:
     """Show a bar once the run has turned out to be long."""
     began, bar = time.monotonic(), None
     for done, result in enumerate(results, 1):
@@ -86,7 +97,9 @@ def _with_progress(results: Iterator[Any], batch: Batch, stack: contextlib.ExitS
             from rich.console import Console
             from rich.progress import Progress
 
-            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
+            bar = stack.enter_context(
+                Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            )
             task = bar.add_task(f"Simulating {batch.n:,} trajectories", total=batch.n_blocks)
         if bar:
             bar.update(task, completed=done)

@@ -69,22 +69,30 @@ class Remote:
     def __init__(self, executor: Any, job: Job) -> None:
         self.is_dask = hasattr(executor, "nthreads")
         if not (self.is_dask or isinstance(executor, Executor)):
-            raise ConfregError(f"executor must be a Dask Client or a concurrent.futures.Executor; got {executor!r}.")
+            raise ConfregError(
+                "executor must be a Dask Client or a concurrent.futures.Executor; got "
+                f"{executor!r}."
+            )
         self.executor, self.key = executor, uuid.uuid4().hex
         try:
             self.payload = cloudpickle.dumps(job)
         except (TypeError, pickle.PicklingError) as error:
-            raise ConfregError(f"The simulator or region cannot be pickled ({error}). Use cores= instead.") from error
+            raise ConfregError(
+                f"The simulator or region cannot be pickled ({error}). Use cores= instead."
+            ) from error
         self.width = sum(executor.nthreads().values()) if self.is_dask else None
         if self.is_dask:
-            # A task, not scattered data: Dask can then make it again when the worker that held it dies.
+            # A task, not scattered data: Dask can then make it again when the worker that held it
+            # dies.
             self.payload = executor.submit(bytes, self.payload, key=f"confreg-job-{self.key}")
 
     def submit(self, blocks: range) -> Task:
         """Start some blocks."""
         if self.is_dask:
             key = f"confreg-blocks-{self.key}-{blocks.start}"
-            return self.executor.submit(_run_in_worker, self.key, blocks, self.payload, key=key, priority=-blocks.start)
+            return self.executor.submit(
+                _run_in_worker, self.key, blocks, self.payload, key=key, priority=-blocks.start
+            )
         return _Request(self, blocks)
 
 
@@ -97,7 +105,9 @@ class _Request:
 
     def _send(self, payload: bytes | None) -> Any:
         with _naming_lost_workers():
-            return self.remote.executor.submit(_run_in_worker, self.remote.key, self.blocks, payload)
+            return self.remote.executor.submit(
+                _run_in_worker, self.remote.key, self.blocks, payload
+            )
 
     def result(self) -> Timed:
         with _naming_lost_workers():

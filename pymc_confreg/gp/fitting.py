@@ -40,17 +40,20 @@ def fit(
     Parameters
     ----------
     x : array_like
-        States, one row per pair. Without ``x_next``: one trajectory, or a list or 3-D array of them.
+        States, one row per pair. Without ``x_next``: one trajectory, or a list or 3-D array of
+        them.
     x_next : array_like, optional
         The state that followed each row of ``x``, or any other target, such as an observation.
     u : array_like, optional
-        Inputs, row for row with ``x``: each acts on the state of its row. pandas labels are matched.
+        Inputs, row for row with ``x``: each acts on the state of its row. pandas labels are
+        matched.
     kernel, mean, inducing
-        As for :class:`GaussianProcess`. With ``inducing``, hyperparameters are fitted on 1,500 random pairs.
+        As for :class:`GaussianProcess`. With ``inducing``, hyperparameters are fitted on 1,500
+        random pairs.
     method : {"mixture", "mcmc", "ml"}
-        ``"mixture"`` finds the hyperparameters of maximum likelihood, and 32 draws that stand for their uncertainty;
-        each trajectory takes one. ``"mcmc"`` samples them in PyMC instead. ``"ml"`` takes the maximum as given,
-        which makes regions too narrow.
+        ``"mixture"`` finds the hyperparameters of maximum likelihood, and 32 draws that stand for
+        their uncertainty; each trajectory takes one. ``"mcmc"`` samples them in PyMC instead.
+        ``"ml"`` takes the maximum as given, which makes regions too narrow.
     lags, input_lags : int
         For trajectories: how many of the latest states, and inputs, the next state depends on.
     restarts : int
@@ -73,7 +76,9 @@ def fit(
     check_choice("method", method, ("mixture", "mcmc", "ml"))
     lags, input_lags = check_count("lags", lags), check_count("input_lags", input_lags)
     if sample_kwargs and method != "mcmc":
-        raise ConfregError(f"fit has no argument {listing(sample_kwargs)}. Those of pm.sample need method='mcmc'.")
+        raise ConfregError(
+            f"fit has no argument {listing(sample_kwargs)}. Those of pm.sample need method='mcmc'."
+        )
     outputs, controls = column_names(x if x_next is None else x_next), column_names(u)
     if {*column_names(x)} == {*outputs}:
         x = in_order(x, [outputs], "A trajectory")
@@ -87,12 +92,13 @@ def fit(
     x, y = training_pairs(x, x_next, kernel, mean, inducing)
     if len(x) < 3:
         raise ConfregError(
-            f"Learning hyperparameters takes at least 3 whole pairs; there are {len(x)}. Or give them to "
-            "GaussianProcess."
+            f"Learning hyperparameters takes at least 3 whole pairs; there are {len(x)}. Or give "
+            "them to GaussianProcess."
         )
     if method == "mcmc" and len(x) > MAX_SAMPLED:
         raise LimitError(
-            f"method='mcmc' takes up to {MAX_SAMPLED:,} pairs, not {len(x):,}. With so many, use method='mixture'."
+            f"method='mcmc' takes up to {MAX_SAMPLED:,} pairs, not {len(x):,}. With so many, use "
+            "method='mixture'."
         )
 
     seed, restarts = read_seed(random_seed), check_count("restarts", restarts)
@@ -104,17 +110,28 @@ def fit(
     if method == "mcmc":
         idata = mcmc.sample(data, best, {"random_seed": seed} | sample_kwargs)
         dims = ("chain", "draw", "output", "input")
-        draws = {name: (dims[: v.ndim], v) for name, v in natural(idata.posterior["theta"].values).items()}
+        draws = {
+            name: (dims[: v.ndim], v)
+            for name, v in natural(idata.posterior["theta"].values).items()
+        }
         gp = GaussianProcess.sampled(x, y, xr.Dataset(draws), trace_assumptions(idata), **options)
     else:
         gp = GaussianProcess(x, y, **natural(best), **options)
-        gp.assumptions = ("The GP's hyperparameters, fitted by maximum likelihood, are taken as given.",)
+        gp.assumptions = (
+            "The GP's hyperparameters, fitted by maximum likelihood, are taken as given.",
+        )
     if method == "mixture" and (count := _n_components(gp)):
         with data[0].threads():
-            thetas = [hyperparameters.representative(*pair, count, rng) for pair in zip(data, best, strict=True)]
+            thetas = [
+                hyperparameters.representative(*pair, count, rng)
+                for pair in zip(data, best, strict=True)
+            ]
         gp = GaussianProcess(x, y, **natural(best), **options)
         gp.tables = natural(np.stack(thetas, axis=1))
-        gp.assumptions = (f"{count} draws, taken as given, stand for the uncertainty of the GP's hyperparameters.",)
+        gp.assumptions = (
+            f"{count} draws, taken as given, stand for the uncertainty of the GP's "
+            "hyperparameters.",
+        )
     gp.lags, gp.input_lags, gp.output_names = lags, input_lags, outputs
     gp.input_names = (states or [None] * y.shape[1]) + controls
     return gp
@@ -132,7 +149,8 @@ def _standardised(
     y_unit = targets.std(axis=0) if mean == "linear" else np.sqrt((targets**2).mean(axis=0))
     x_unit, y_unit = np.where(x_unit > 0, x_unit, 1), np.where(y_unit > 0, y_unit, 1)
     inputs = ((x - x.mean(axis=0)) / x_unit)[order].T
-    # Only the trend's span matters, and an orthonormal basis keeps inputs that are nearly collinear harmless.
+    # Only the trend's span matters, and an orthonormal basis keeps inputs that are nearly collinear
+    # harmless.
     trend = np.linalg.qr(trend_features(x, x[order].T).T)[0].T if mean == "linear" else inputs[:0]
 
     def natural(theta: Array) -> dict[str, Any]:
@@ -144,7 +162,10 @@ def _standardised(
         }
 
     kind = KERNELS.index(kernel)
-    return [hyperparameters.Data(kind, inputs, one, trend).first() for one in (targets / y_unit)[order].T], natural
+    return [
+        hyperparameters.Data(kind, inputs, one, trend).first()
+        for one in (targets / y_unit)[order].T
+    ], natural
 
 
 def _n_components(gp: GaussianProcess) -> int:

@@ -1,9 +1,10 @@
 """Algorithm 2 of Lederer et al. (2020): one function per trajectory, revealed where the trajectory goes.
 
-Each function is first drawn at the basis points. Every later value is drawn given all earlier ones, by adding a
-row to that trajectory's own Cholesky factor. A point that the earlier ones explain to within ``TOLERANCE`` of the
-prior variance takes its conditional mean and adds no row, so a trajectory that settles costs nothing more. One that
-the basis alone explains does not even read the trajectory's factor.
+Each function is first drawn at the basis points. Every later value is drawn given all earlier ones,
+by adding a row to that trajectory's own Cholesky factor. A point that the earlier ones explain to
+within ``TOLERANCE`` of the prior variance takes its conditional mean and adds no row, so a
+trajectory that settles costs nothing more. One that the basis alone explains does not even read the
+trajectory's factor.
 """
 
 import numpy as np
@@ -23,7 +24,9 @@ MAX_FACTOR_VALUES = 20_000_000
 class Functions:
     """One draw of one output's function for each lane; ``index`` is each lane's hyperparameter draw."""
 
-    def __init__(self, gp: GaussianProcess, output: int, index: Array, rng: np.random.Generator) -> None:
+    def __init__(
+        self, gp: GaussianProcess, output: int, index: Array, rng: np.random.Generator
+    ) -> None:
         self.gp, self.output, lanes = gp, output, len(index)
         index = index % gp.n_draws
         self.lengthscale = gp.tables["lengthscale"][index, output].T
@@ -35,11 +38,14 @@ class Functions:
         self.innovations = np.empty((lanes, 0))
         if not np.ptp(index):
             basis = gp.basis(output, index[0])
-            weights = basis.mean[:, None] + basis.root @ standard_normal(rng, (len(basis.mean), lanes))
+            weights = basis.mean[:, None] + basis.root @ standard_normal(
+                rng, (len(basis.mean), lanes)
+            )
             self.shared, self.shared_factor = basis.points, row_blocks(basis.factor)
             self.slopes, self.weights = weights[:n_trend], weights[n_trend:].T.copy()
             return
-        # With hyperparameters of its own, a lane shares nothing: its basis points are just its first rows.
+        # With hyperparameters of its own, a lane shares nothing: its basis points are just its
+        # first rows.
         self.shared = np.empty((gp.n_inputs, 0))
         self.shared_factor = np.empty(0)
         self.weights = np.empty((lanes, 0))
@@ -68,8 +74,8 @@ class Functions:
         size = count * self.shared.shape[1] + count * (count + 1) // 2
         if size > MAX_FACTOR_VALUES:
             raise LimitError(
-                f"A trajectory keeps visiting new parts of the GP, and its factor is past {MAX_FACTOR_VALUES:,} "
-                "values. Ask for fewer steps, or use a smoother kernel."
+                "A trajectory keeps visiting new parts of the GP, and its factor is past "
+                f"{MAX_FACTOR_VALUES:,} values. Ask for fewer steps, or use a smoother kernel."
             )
         for name, length in (("rows", size), ("points", count), ("innovations", count)):
             old = getattr(self, name)
@@ -82,7 +88,13 @@ class Functions:
         self._reserve(int(self.counts.max()) + 1)
         gp, own = self.gp, (self.rows, self.points, self.innovations, self.counts)
         values = _reveal(
-            gp.kind, gp.scaled(x, self.lengthscale), normals, self.shared, self.shared_factor, self.weights, *own
+            gp.kind,
+            gp.scaled(x, self.lengthscale),
+            normals,
+            self.shared,
+            self.shared_factor,
+            self.weights,
+            *own,
         )
         if gp.mean == "linear":
             values += (self.slopes * gp.trend(x)).sum(axis=0)

@@ -16,7 +16,8 @@ _SEARCH_POINTS = 250
 _RESAMPLED_UP_TO = 200
 _PROPOSALS = 250
 _FAILED = 1e10
-# A few draws miss the posterior's tails. Tempering the likelihood spreads them enough to hold the level (docs/gp.md).
+# A few draws miss the posterior's tails. Tempering the likelihood spreads them enough to hold the
+# level (docs/gp.md).
 _POWER = 2 / 3
 
 
@@ -40,10 +41,14 @@ class Data(NamedTuple):
         """Return the means and sds of wide normal priors."""
         d = len(self.x)
         # A large offset makes the targets' variation tiny beside their size, and the noise with it.
-        return np.log([2 * d**0.5] * d + [1, max(0.1 * self.y.std(), 1e-6)]), np.array([1.5] * (d + 1) + [2.0])
+        return np.log([2 * d**0.5] * d + [1, max(0.1 * self.y.std(), 1e-6)]), np.array(
+            [1.5] * (d + 1) + [2.0]
+        )
 
 
-def _descend(loss: Callable[[Array], tuple[float, Array]], start: Array, limits: Any, scale: int) -> Any:
+def _descend(
+    loss: Callable[[Array], tuple[float, Array]], start: Array, limits: Any, scale: int
+) -> Any:
     """Minimise a sum of ``scale`` terms. L-BFGS can stall on a curved ridge, so it starts again while that helps."""
 
     def mean_loss(theta: Array) -> tuple[float, Array]:
@@ -53,7 +58,12 @@ def _descend(loss: Callable[[Array], tuple[float, Array]], start: Array, limits:
     before = np.inf
     while True:
         found = optimize.minimize(
-            mean_loss, start, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-9, "gtol": 1e-6}
+            mean_loss,
+            start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=limits,
+            options={"ftol": 1e-9, "gtol": 1e-6},
         )
         if abs(found.jac).max() * scale < 0.05 or (before - found.fun) * scale < 0.01:
             return found
@@ -80,15 +90,18 @@ def maximise(data: Data, restarts: int, rng: np.random.Generator) -> Array:
     best = min((climb(start, _SEARCH_POINTS) for start in starts), key=lambda found: found.fun)
     best = best if len(data.y) <= _SEARCH_POINTS else climb(best.x, None)
     if best.fun >= _FAILED:
-        raise ConfregError("The GP's likelihood cannot be evaluated on these pairs. Try another kernel or mean.")
+        raise ConfregError(
+            "The GP's likelihood cannot be evaluated on these pairs. Try another kernel or mean."
+        )
     return best.x
 
 
 def representative(data: Data, best: Array, count: int, rng: np.random.Generator) -> Array:
     """Draw ``count`` values that stand for the posterior, spread a fifth wider.
 
-    They come from its Laplace approximation. With few pairs, where that is poor and the likelihood is cheap,
-    importance resampling corrects it. With many, draws are only pulled back from where it is wrong.
+    They come from its Laplace approximation. With few pairs, where that is poor and the likelihood
+    is cheap, importance resampling corrects it. With many, draws are only pulled back from where it
+    is wrong.
     """
     center, spread = data.prior()
 
@@ -106,7 +119,9 @@ def representative(data: Data, best: Array, count: int, rng: np.random.Generator
         half = rng.normal(size=(count // 2, len(mode)))
         half /= np.sqrt((half**2).mean(axis=0))
         rise = lambda step: loss(mode + step)[0] - lowest
-        return mode + rng.permutation([_shortened(rise, root @ z, z @ z / 2) for z in (*half, *-half)])
+        return mode + rng.permutation(
+            [_shortened(rise, root @ z, z @ z / 2) for z in (*half, *-half)]
+        )
     for _ in range(2):
         z = rng.standard_t(4, (_PROPOSALS, len(mode)))
         proposals = mode + z @ root.T
@@ -114,7 +129,9 @@ def representative(data: Data, best: Array, count: int, rng: np.random.Generator
             2.5 * np.log1p(z**2 / 4).sum(axis=1) - np.array([loss(theta)[0] for theta in proposals])
         )
         mode = weights @ proposals
-        root = np.linalg.cholesky(0.8 * ((proposals - mode).T * weights) @ (proposals - mode) + 0.2 * root @ root.T)
+        root = np.linalg.cholesky(
+            0.8 * ((proposals - mode).T * weights) @ (proposals - mode) + 0.2 * root @ root.T
+        )
     chosen = np.searchsorted(np.cumsum(weights), (np.arange(count) + rng.random()) / count)
     return rng.permutation(proposals[chosen.clip(max=_PROPOSALS - 1)])
 
@@ -122,7 +139,8 @@ def representative(data: Data, best: Array, count: int, rng: np.random.Generator
 def _shortened(rise: Callable[[Array], float], step: Array, expected: float) -> Array:
     """Shorten a step from the mode until the loss rises about as little as the Gaussian says.
 
-    Where the posterior is a curved ridge, a straight step along it ends at hyperparameters that the data rule out.
+    Where the posterior is a curved ridge, a straight step along it ends at hyperparameters that the
+    data rule out.
     """
     while (actual := rise(step)) > 1.25 * expected + 0.5:
         step = step * np.clip((expected / actual) ** 0.4, 0.3, 0.9)

@@ -6,7 +6,8 @@ from pymc_confreg.arrays import Array, kernel
 from pymc_confreg.gp.kernels import correlate, slopes, squared_distances, vectorised
 from pymc_confreg.gp.triangular import row_blocks, solve_lower
 
-# A floor on the noise variance, relative to the amplitude's, at which the factorisation still works.
+# A floor on the noise variance, relative to the amplitude's, at which the factorisation still
+# works.
 _FLOOR = 1e-12
 
 
@@ -55,10 +56,17 @@ def _whitening(matrix: Array) -> tuple[Array, float]:
 
 
 @vectorised
-def _length_gradients(scaled: Array, weights: Array, precision: Array, steepness: Array, gradient: Array) -> None:
+def _length_gradients(
+    scaled: Array, weights: Array, precision: Array, steepness: Array, gradient: Array
+) -> None:
     for i in range(len(weights)):
         for axis in range(len(scaled)):
             total, x = 0.0, scaled[axis]
             for j in range(i):
-                total += (weights[i] * weights[j] - precision[i, j]) * steepness[i, j] * (x[i] - x[j]) * (x[i] - x[j])
+                total += (
+                    (weights[i] * weights[j] - precision[i, j])
+                    * steepness[i, j]
+                    * (x[i] - x[j])
+                    * (x[i] - x[j])
+                )
             gradient[axis] += total

@@ -28,7 +28,8 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     idata : DataTree, Dataset or path
     model : pm.Model
     gps : pm.gp.Marginal, or a list with one for each output
-        On the same inputs, with zero mean, white noise, and a multiple of ``ExpQuad``, ``Matern32`` or ``Matern52``.
+        On the same inputs, with zero mean, white noise, and a multiple of ``ExpQuad``, ``Matern32``
+        or ``Matern52``.
     mean : {"zero", "identity"}
         ``"identity"`` if the targets were the changes of the state, not the next state.
 
@@ -50,7 +51,9 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     idata, gps = open_trace(idata), list(gps) if isinstance(gps, Sequence) else [gps]
     posterior = read_posterior(idata)
     if posterior is None:
-        raise ModelError("from_marginal needs a trace. For known hyperparameters, use cr.gp.GaussianProcess.")
+        raise ModelError(
+            "from_marginal needs a trace. For known hyperparameters, use cr.gp.GaussianProcess."
+        )
     bound = BoundModel(model, posterior, (), keep_observed=True)
     shape = [posterior.sizes[dim] for dim in SAMPLE_DIMS]
     kinds, targets, tables = set(), [], []
@@ -60,7 +63,9 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
         x, y, *hyperparameters = values = [bound.lower(pt.as_tensor(part)) for part in parts]
         if fresh := [variable.name for variable in bound.drawn(values)]:
             raise ModelError(f"The trace has no {listing(fresh)}. Pass the trace of this model.")
-        if max(x.varies, y.varies) != Varies.NEVER or (inputs and not np.array_equal(x.data, inputs[0])):
+        if max(x.varies, y.varies) != Varies.NEVER or (
+            inputs and not np.array_equal(x.data, inputs[0])
+        ):
             raise ModelError("The GPs must be fitted to fixed data, all on the same inputs.")
         hyperparameters = [
             hyperparameters[0].broadcast(x.shape[1:]),
@@ -74,7 +79,8 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     if len(kinds) != 1:
         raise ModelError(f"The GPs must share one kind of kernel; they have {listing(kinds)}.")
     lengthscale, variance, noise_sd = (
-        np.stack(t, axis=1).reshape(*shape, len(gps), *t[0].shape[1:]) for t in zip(*tables, strict=True)
+        np.stack(t, axis=1).reshape(*shape, len(gps), *t[0].shape[1:])
+        for t in zip(*tables, strict=True)
     )
     dims = (*SAMPLE_DIMS, "output")
     draws = xr.Dataset(
@@ -86,22 +92,40 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
         {dim: posterior[dim].values for dim in SAMPLE_DIMS},
     )
     y = np.column_stack(targets) + (inputs[0][:, : len(gps)] if mean == "identity" else 0)
-    return GaussianProcess.sampled(inputs[0], y, draws, trace_assumptions(idata), kernel=kinds.pop(), mean=mean)
+    return GaussianProcess.sampled(
+        inputs[0], y, draws, trace_assumptions(idata), kernel=kinds.pop(), mean=mean
+    )
 
 
 def _parts(gp: Any) -> tuple[str, list[Any]]:
     """Return the kernel's name, and the inputs, targets, length scales, variance and noise sd."""
     if type(gp) is not pm.gp.Marginal or getattr(gp, "_X", None) is None:
-        raise ModelError("from_marginal takes a pm.gp.Marginal on which marginal_likelihood has been called.")
+        raise ModelError(
+            "from_marginal takes a pm.gp.Marginal on which marginal_likelihood has been called."
+        )
     factors = gp.cov_func._factor_list if isinstance(gp.cov_func, pm.gp.cov.Prod) else [gp.cov_func]
     covariances = [factor for factor in factors if isinstance(factor, pm.gp.cov.BaseCovariance)]
-    scales = [pt.as_tensor(factor) for factor in factors if not isinstance(factor, pm.gp.cov.BaseCovariance)]
-    is_plain = len(covariances) == 1 and type(covariances[0]) in _KERNELS and all(all(s.broadcastable) for s in scales)
-    is_plain = is_plain and np.array_equal(covariances[0].active_dims, np.arange(covariances[0].input_dim))
-    if not (is_plain and isinstance(gp.mean_func, pm.gp.mean.Zero) and isinstance(gp.sigma, pm.gp.cov.WhiteNoise)):
+    scales = [
+        pt.as_tensor(factor)
+        for factor in factors
+        if not isinstance(factor, pm.gp.cov.BaseCovariance)
+    ]
+    is_plain = (
+        len(covariances) == 1
+        and type(covariances[0]) in _KERNELS
+        and all(all(s.broadcastable) for s in scales)
+    )
+    is_plain = is_plain and np.array_equal(
+        covariances[0].active_dims, np.arange(covariances[0].input_dim)
+    )
+    if not (
+        is_plain
+        and isinstance(gp.mean_func, pm.gp.mean.Zero)
+        and isinstance(gp.sigma, pm.gp.cov.WhiteNoise)
+    ):
         raise ModelError(
-            "from_marginal takes a zero mean, white noise, and a number times one ExpQuad, Matern32 or Matern52 on all "
-            "inputs. Refit in that form, or use cr.gp.fit."
+            "from_marginal takes a zero mean, white noise, and a number times one ExpQuad, "
+            "Matern32 or Matern52 on all inputs. Refit in that form, or use cr.gp.fit."
         )
     variance = functools.reduce(operator.mul, scales, 1.0)
     return _KERNELS[type(covariances[0])], [

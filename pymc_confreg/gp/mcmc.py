@@ -28,13 +28,17 @@ class _LogMarginal(Op):
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         outputs[0][0], outputs[1][0] = _evaluate.py_func(*inputs)
 
-    def pullback(self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]) -> list[Variable]:
+    def pullback(
+        self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
+    ) -> list[Variable]:
         return [cotangents[0] * outputs[1], *(x.zeros_like(dtype="float64") for x in inputs[1:])]
 
 
 @numba_njit
 def _evaluate(theta: Array, kind: Array, x: Array, y: Array, trend: Array) -> tuple[Array, Array]:
-    value, gradient = likelihood.log_marginal(theta.copy(), kind.item(), x.copy(), y.copy(), trend.copy())
+    value, gradient = likelihood.log_marginal(
+        theta.copy(), kind.item(), x.copy(), y.copy(), trend.copy()
+    )
     return np.array(value), gradient
 
 
@@ -50,10 +54,21 @@ def sample(outputs: list[Data], best: Array, options: dict[str, Any]) -> xr.Data
     with pm.Model(model=None) as model:
         theta = pm.Normal("theta", pm.Data("center", center), spread[0], shape=best.shape)
         data = [pm.Data(name, value) for name, value in (("x", x), ("y", y), ("trend", trend))]
-        terms = [_LogMarginal()(theta[i], np.int64(kind), data[0], data[1][i], data[2])[0] for i in range(len(y))]
+        terms = [
+            _LogMarginal()(theta[i], np.int64(kind), data[0], data[1][i], data[2])[0]
+            for i in range(len(y))
+        ]
         pm.Potential("likelihood", sum(terms))
-    defaults = {"chains": 4, "draws": 500, "tune": 300, "nuts_sampler": "nutpie", "progressbar": False}
+    defaults = {
+        "chains": 4,
+        "draws": 500,
+        "tune": 300,
+        "nuts_sampler": "nutpie",
+        "progressbar": False,
+    }
     with one_blas_thread():
         return pm.sample(
-            model=model, initvals={"theta": best.clip(center - 2 * spread, center + 2 * spread)}, **defaults | options
+            model=model,
+            initvals={"theta": best.clip(center - 2 * spread, center + 2 * spread)},
+            **defaults | options,
         )

@@ -20,27 +20,37 @@ MEANS = ("zero", "identity", "linear")
 KEPT_VALUES = 100_000_000
 
 
-def training_pairs(x: Any, y: Any, kernel: str, mean: str, inducing: int | None) -> tuple[Array, Array]:
+def training_pairs(
+    x: Any, y: Any, kernel: str, mean: str, inducing: int | None
+) -> tuple[Array, Array]:
     """Check a training set and its options. Pairs with a gap are left out."""
     check_choice("kernel", kernel, KERNELS)
     check_choice("mean", mean, MEANS)
     x, y = as_rows(x, "x"), as_rows(y, "y")
     if len(x) != len(y):
-        raise ConfregError(f"There are {len(x)} inputs but {len(y)} targets. Give one row of each per pair.")
+        raise ConfregError(
+            f"There are {len(x)} inputs but {len(y)} targets. Give one row of each per pair."
+        )
     whole = ~(np.isnan(x).any(axis=1) | np.isnan(y).any(axis=1))
     x, y = x[whole], y[whole]
     if inducing is None and len(x) > MAX_EXACT:
         raise LimitError(
-            f"Exact inference takes up to {MAX_EXACT:,} pairs, not {len(x):,}. Pass inducing=500, or another count."
+            f"Exact inference takes up to {MAX_EXACT:,} pairs, not {len(x):,}. Pass inducing=500, "
+            "or another count."
         )
     if inducing is not None and check_count("inducing", inducing) > MAX_INDUCING:
         raise LimitError(f"inducing may be up to {MAX_INDUCING:,}; got {inducing:,}.")
     if mean == "identity" and y.shape[1] > x.shape[1]:
-        raise ConfregError("mean='identity' needs at least as many inputs as outputs. Use mean='zero' or 'linear'.")
-    d = x.shape[1]
-    if mean == "linear" and (len(x) <= d or np.linalg.matrix_rank(trend_features(x, x.T), rtol=1e-6) <= d):
         raise ConfregError(
-            "mean='linear' needs inputs that vary, each apart from the others. Drop one, or use mean='zero'."
+            "mean='identity' needs at least as many inputs as outputs. Use mean='zero' or 'linear'."
+        )
+    d = x.shape[1]
+    if mean == "linear" and (
+        len(x) <= d or np.linalg.matrix_rank(trend_features(x, x.T), rtol=1e-6) <= d
+    ):
+        raise ConfregError(
+            "mean='linear' needs inputs that vary, each apart from the others. Drop one, or use "
+            "mean='zero'."
         )
     return x, y
 
@@ -48,7 +58,9 @@ def training_pairs(x: Any, y: Any, kernel: str, mean: str, inducing: int | None)
 def trend_features(training: Array, x: Array) -> Array:
     """Return 1 and the standardised inputs, as rows, for ``x`` shaped (input, point)."""
     sd = training.std(axis=0)[:, None]
-    return np.vstack([np.ones(x.shape[1]), (x - training.mean(axis=0)[:, None]) / np.where(sd > 0, sd, 1)])
+    return np.vstack(
+        [np.ones(x.shape[1]), (x - training.mean(axis=0)[:, None]) / np.where(sd > 0, sd, 1)]
+    )
 
 
 class GaussianProcess:
@@ -57,23 +69,25 @@ class GaussianProcess:
     Parameters
     ----------
     x, y : array_like
-        Training inputs and targets, one row per pair; they may have no rows. For a transition, ``x`` is the state
-        followed by any inputs, and ``y`` the next state.
+        Training inputs and targets, one row per pair; they may have no rows. For a transition,
+        ``x`` is the state followed by any inputs, and ``y`` the next state.
     lengthscale : float or array_like
         One number, one per input, or one row of those per output.
     amplitude, noise_sd : float or array_like
-        The sds of the function and of the targets' noise, for all outputs or for each. The noise may be 0.
+        The sds of the function and of the targets' noise, for all outputs or for each. The noise
+        may be 0.
     kernel : {"se", "matern32", "matern52"}
     mean : {"zero", "identity", "linear"}
-        ``"identity"`` expects each output to equal the input of the same number. The coefficients of
-        ``"linear"`` have a flat prior, and each trajectory draws its own.
+        ``"identity"`` expects each output to equal the input of the same number. The coefficients
+        of ``"linear"`` have a flat prior, and each trajectory draws its own.
     inducing : int, optional
         Approximate the posterior with at most this many inducing points. Needed past 5,000 pairs.
 
     Attributes
     ----------
     lengthscale, amplitude, noise_sd : ndarray
-        One row per output: as given, of maximum likelihood, or the posterior medians if they were sampled.
+        One row per output: as given, of maximum likelihood, or the posterior medians if they were
+        sampled.
     posterior : Dataset or None
         Their draws, if they were sampled.
 
@@ -102,14 +116,18 @@ class GaussianProcess:
         self.mean = mean
         self.inducing = None if inducing is None else int(inducing)
         self.n_inputs, self.n_outputs = self.x.shape[1], self.y.shape[1]
-        self.lengthscale = _hyperparameter("lengthscale", lengthscale, (self.n_outputs, self.n_inputs))
+        self.lengthscale = _hyperparameter(
+            "lengthscale", lengthscale, (self.n_outputs, self.n_inputs)
+        )
         self.amplitude = _hyperparameter("amplitude", amplitude, (self.n_outputs,))
         self.noise_sd = _hyperparameter("noise_sd", noise_sd, (self.n_outputs,))
         self.posterior: xr.Dataset | None = None
         self.lags = self.input_lags = 1
         self.input_names, self.output_names = column_names(x), column_names(y)
         self.assumptions: tuple[str, ...] = ("The GP's hyperparameters are taken as given.",)
-        self.tables = {name: getattr(self, name)[None] for name in ("lengthscale", "amplitude", "noise_sd")}
+        self.tables = {
+            name: getattr(self, name)[None] for name in ("lengthscale", "amplitude", "noise_sd")
+        }
         self._bases: dict[tuple[int, int], Basis] = {}
 
     @classmethod
@@ -117,7 +135,9 @@ class GaussianProcess:
         cls, x: Array, y: Array, posterior: xr.Dataset, assumptions: tuple[str, ...], **options: Any
     ) -> "GaussianProcess":
         """Make one whose hyperparameters are draws, shaped (chain, draw, output, ...)."""
-        options |= {str(name): draws.median(["chain", "draw"]).values for name, draws in posterior.items()}
+        options |= {
+            str(name): draws.median(["chain", "draw"]).values for name, draws in posterior.items()
+        }
         gp = cls(x, y, **options)
         gp.posterior = posterior
         gp.assumptions = assumptions
@@ -143,7 +163,11 @@ class GaussianProcess:
 
     def offset(self, x: Array) -> Array:
         """Return the known part of the mean, (output, point), for ``x`` shaped (input, point)."""
-        return x[: self.n_outputs] if self.mean == "identity" else np.zeros((self.n_outputs, x.shape[1]))
+        return (
+            x[: self.n_outputs]
+            if self.mean == "identity"
+            else np.zeros((self.n_outputs, x.shape[1]))
+        )
 
     def trend(self, x: Array) -> Array:
         """Return the features of the unknown part of the mean."""
@@ -162,7 +186,12 @@ class GaussianProcess:
             )
             x, y = self.x.T, (self.y.T - self.offset(self.x.T))[output] / amplitude
             basis = Basis.of(
-                self.kind, self.scaled(x, lengthscale[:, None]), y, noise_sd / amplitude, self.trend(x), self.inducing
+                self.kind,
+                self.scaled(x, lengthscale[:, None]),
+                y,
+                noise_sd / amplitude,
+                self.trend(x),
+                self.inducing,
             )
             if self.posterior is None or 2 * basis.root.size * len(self._bases) < KEPT_VALUES:
                 self._bases[output, draw] = basis
@@ -170,15 +199,23 @@ class GaussianProcess:
 
     def predict(self, x: Any) -> tuple[Array, Array]:
         """Return the mean and sd, (point, output), of the function at ``x``, over up to 100 hyperparameter draws."""
-        x = as_rows(in_order(x, [self.input_names] * (len(self.input_names) == self.n_inputs), "x"), "x").T
+        x = as_rows(
+            in_order(x, [self.input_names] * (len(self.input_names) == self.n_inputs), "x"), "x"
+        ).T
         if len(x) != self.n_inputs:
-            raise ConfregError(f"x needs one row per point and {self.n_inputs} columns; got {x.T.shape}.")
+            raise ConfregError(
+                f"x needs one row per point and {self.n_inputs} columns; got {x.T.shape}."
+            )
         draws = np.unique(np.linspace(0, self.n_draws - 1, 100).astype(int))
         means, variances = np.empty((2, len(draws), self.n_outputs, x.shape[1]))
         for i, output in np.ndindex(len(draws), self.n_outputs):
             basis = self.basis(output, draws[i])
             amplitude = self.tables["amplitude"][draws[i], output]
-            near = gram(self.kind, basis.points, self.scaled(x, self.tables["lengthscale"][draws[i], output, :, None]))
+            near = gram(
+                self.kind,
+                basis.points,
+                self.scaled(x, self.tables["lengthscale"][draws[i], output, :, None]),
+            )
             own = linalg.solve_triangular(basis.factor, near, lower=True)
             features = np.vstack([self.trend(x), own])
             means[i, output] = self.offset(x)[output] + amplitude * basis.mean @ features
@@ -197,14 +234,25 @@ class GaussianProcess:
             logs = np.log(np.column_stack([self.lengthscale, self.amplitude, self.noise_sd]))
         trend = np.ascontiguousarray(self.trend(x))
         return np.array(
-            [log_marginal(theta, self.kind, x, y.copy(), trend)[0] for theta, y in zip(logs, targets, strict=True)]
+            [
+                log_marginal(theta, self.kind, x, y.copy(), trend)[0]
+                for theta, y in zip(logs, targets, strict=True)
+            ]
         )
 
 
 def _hyperparameter(name: str, given: Any, shape: tuple[int, ...]) -> Array:
     values = as_floats(given)
     values = values.reshape(shape) if values.size == np.prod(shape) == max(shape) else values.copy()
-    fits = values.ndim <= len(shape) and all(a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False))
-    if not fits or not np.isfinite(values).all() or not (values >= 0 if name == "noise_sd" else values > 0).all():
-        raise ConfregError(f"{name} must be positive, and one number or of shape {shape}; got {given!r}.")
+    fits = values.ndim <= len(shape) and all(
+        a in (1, b) for a, b in zip(values.shape[::-1], shape[::-1], strict=False)
+    )
+    if (
+        not fits
+        or not np.isfinite(values).all()
+        or not (values >= 0 if name == "noise_sd" else values > 0).all()
+    ):
+        raise ConfregError(
+            f"{name} must be positive, and one number or of shape {shape}; got {given!r}."
+        )
     return np.broadcast_to(values, shape)

@@ -49,16 +49,22 @@ class GPSimulator(Simulator):
         models = [gp for gp in (transition, observation) if gp]
         sampled = [Draws.from_dataset(gp.posterior) for gp in models if gp.posterior is not None]
         if len({draws.grid.shape for draws in sampled}) > 1:
-            raise ConfregError("The two GPs have different numbers of chains or draws. Sample both alike.")
+            raise ConfregError(
+                "The two GPs have different numbers of chains or draws. Sample both alike."
+            )
         if sampled:
             values = {
-                name + " of the observation" * i: v for i, d in enumerate(sampled) for name, v in d.values.items()
+                name + " of the observation" * i: v
+                for i, d in enumerate(sampled)
+                for name, v in d.values.items()
             }
             self.draws = Draws(sampled[0].chain, sampled[0].draw, values)
         self.n_components = 1 if sampled else max(gp.n_draws for gp in models)
         notes = [note for gp in models for note in gp.assumptions]
         notes += [
-            f"The GP's posterior is approximated with {gp.inducing} inducing points." for gp in models if gp.inducing
+            f"The GP's posterior is approximated with {gp.inducing} inducing points."
+            for gp in models
+            if gp.inducing
         ]
         self.assumptions = tuple(dict.fromkeys(notes))
         self.outputs = outputs
@@ -66,24 +72,33 @@ class GPSimulator(Simulator):
         _, functions = self._roll(np.arange(2) * (self.draws is not None), np.random.default_rng(0))
         lanes = int(np.clip(_VALUES_PER_BLOCK // sum(f.rows.shape[1] for f in functions), 1, 256))
         self.cost = steps * sum(function.cost for function in functions)
-        # A block has lanes for every component, unless that would leave a default run too few blocks to share out.
+        # A block has lanes for every component, unless that would leave a default run too few
+        # blocks to share out.
         fewest = max(lanes, 4 * self.n_components)
-        self.block_size = min(lanes * self.n_components, max(fewest, int(_COST_PER_BLOCK / max(self.cost, 1))))
+        self.block_size = min(
+            lanes * self.n_components, max(fewest, int(_COST_PER_BLOCK / max(self.cost, 1)))
+        )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw."""
         groups = [np.arange(len(index))]
         if self.n_components > 1:
-            # Trajectories that pick the same hyperparameters run together, and share their matrix products.
+            # Trajectories that pick the same hyperparameters run together, and share their matrix
+            # products.
             index = rng.integers(self.n_components, size=len(index))
             groups = [np.flatnonzero(index == component) for component in np.unique(index)]
-        block = {str(name): np.empty((*variable.shape, len(index))) for name, variable in self.outputs.items()}
+        block = {
+            str(name): np.empty((*variable.shape, len(index)))
+            for name, variable in self.outputs.items()
+        }
         for lanes in groups:
             for name, paths in self._roll(index[lanes], rng)[0].items():
                 block[name][..., lanes] = paths
         return {name: np.moveaxis(paths, -1, 0) for name, paths in block.items()}
 
-    def _roll(self, index: Array, rng: np.random.Generator) -> tuple[dict[str, Array], list[Functions]]:
+    def _roll(
+        self, index: Array, rng: np.random.Generator
+    ) -> tuple[dict[str, Array], list[Functions]]:
         gp, lanes, d = self.transition, len(index), self.transition.n_outputs
         functions = [Functions(gp, i, index, rng) for i in range(d)]
         normals = standard_normal(rng, (self.steps, d, lanes))
@@ -103,7 +118,10 @@ class GPSimulator(Simulator):
                     x[now + 1, i] += function(point, normals[k, i])
             paths = {"x": x[gp.lags - 1 :]}
             if self.observation:
-                sensors = [Functions(self.observation, i, index, rng) for i in range(self.observation.n_outputs)]
+                sensors = [
+                    Functions(self.observation, i, index, rng)
+                    for i in range(self.observation.n_outputs)
+                ]
                 normals, noise = standard_normal(rng, (2, self.steps + 1, len(sensors), lanes))
                 seen = [
                     [h(state[self.observed], z) for h, z in zip(sensors, zs, strict=True)]
@@ -122,9 +140,13 @@ def _check_state_order(gp: GaussianProcess, labels: Any) -> None:
     """Refuse orders that would put one state's values under another's name."""
     states = gp.output_names
     if states and {*states} <= {*gp.input_names} and gp.input_names[: len(states)] != states:
-        raise ConfregError(f"The GP's inputs must begin with its states, {listing(states)}. Reorder their columns.")
+        raise ConfregError(
+            f"The GP's inputs must begin with its states, {listing(states)}. Reorder their columns."
+        )
     if any(label in states and states.index(label) != i for i, label in enumerate(labels)):
-        raise ConfregError(f"The GP's states are {listing(states)}, in that order. Give coords the same order.")
+        raise ConfregError(
+            f"The GP's states are {listing(states)}, in that order. Give coords the same order."
+        )
 
 
 def _feedback(policy: Callable[..., Any], d: int, n_controls: int) -> Program:
@@ -133,11 +155,13 @@ def _feedback(policy: Callable[..., Any], d: int, n_controls: int) -> Program:
         action = code.lower(as_tensor(policy(code.symbol(state))))
     except (TypeError, IndexError, RecursionError) as error:
         raise ConfregError(
-            "policy(x) must be written in PyTensor, for a vector of states: x[0] for the first, pt.clip and pt.where "
-            f"in place of np.clip and if ({error})."
+            "policy(x) must be written in PyTensor, for a vector of states: x[0] for the first, "
+            f"pt.clip and pt.where in place of np.clip and if ({error})."
         ) from error
     if action.size != n_controls:
-        raise ConfregError(f"policy must give {n_controls} values for one state; it gave shape {action.shape}.")
+        raise ConfregError(
+            f"policy must give {n_controls} values for one state; it gave shape {action.shape}."
+        )
     return Program([state], [action.reshape([n_controls])])
 
 
@@ -167,9 +191,11 @@ def from_gp(
     observation : GaussianProcess, optional
         From the state to ``y``, which includes this GP's noise.
     inputs : array_like, optional
-        One row for each transition; for a GP with ``input_lags``, preceded by ``input_lags − 1`` earlier rows.
+        One row for each transition; for a GP with ``input_lags``, preceded by ``input_lags − 1``
+        earlier rows.
     policy : callable, optional
-        ``policy(x)``, written in PyTensor for one state, gives an input, which is added to any ``inputs``.
+        ``policy(x)``, written in PyTensor for one state, gives an input, which is added to any
+        ``inputs``.
     process_sd : float or array_like, optional
         By default the transition's fitted noise; 0 for none.
     coords : mapping, optional
@@ -178,7 +204,8 @@ def from_gp(
     Returns
     -------
     Simulator
-        Gives ``x`` (time, state) at ``time`` 0 to K, and ``y`` (time, output) with an observation model.
+        Gives ``x`` (time, state) at ``time`` 0 to K, and ``y`` (time, output) with an observation
+        model.
 
     Examples
     --------
@@ -188,35 +215,54 @@ def from_gp(
     (100, 21, 1)
     """
     if not all(isinstance(gp, GaussianProcess) for gp in (transition, observation or transition)):
-        raise ConfregError("from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes.")
+        raise ConfregError(
+            "from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes."
+        )
     steps, d, code = check_count("steps", steps), transition.n_outputs, UserCode(None)
     # A state may go by the name of the target's column or of the input's.
     states, coords = [transition.output_names, transition.input_names[:d]], dict(coords or {})
     _check_state_order(transition, coords.get("state", ()))
     names = {"state": transition.output_names, "output": observation and observation.output_names}
     coords = {dim: labels for dim, labels in names.items() if labels} | coords
-    x0, inputs = state_in_order(x0, states), in_order(inputs, [transition.input_names[d:]], "inputs")
+    x0, inputs = (
+        state_in_order(x0, states),
+        in_order(inputs, [transition.input_names[d:]], "inputs"),
+    )
     observed = np.arange(d)
     variables = {"x": output((steps + 1, d), ["time", "state"], coords, time_dim="time")}
     if observation:
         if observation.n_inputs != d:
-            raise ConfregError(f"The observation GP has {observation.n_inputs} inputs, but the state has {d} values.")
-        observed = np.argsort(observed[name_order(observation.input_names, states, "The observation GP")])
-        variables["y"] = output((steps + 1, observation.n_outputs), ["time", "output"], coords, time_dim="time")
+            raise ConfregError(
+                f"The observation GP has {observation.n_inputs} inputs, but the state has {d} "
+                "values."
+            )
+        observed = np.argsort(
+            observed[name_order(observation.input_names, states, "The observation GP")]
+        )
+        variables["y"] = output(
+            (steps + 1, observation.n_outputs), ["time", "output"], coords, time_dim="time"
+        )
     start = code.lower(as_tensor(x0))
     if start.size != transition.lags * d or not np.isfinite(start.probe).all():
         raise ConfregError(
-            f"x0 needs {transition.lags * d} finite values, {d} for each lag; it has shape {start.shape}."
+            f"x0 needs {transition.lags * d} finite values, {d} for each lag; it has shape "
+            f"{start.shape}."
         )
 
     n_controls = (transition.n_inputs - transition.lags * d) // transition.input_lags
     n_rows = steps + transition.input_lags - 1
-    controls = np.zeros((n_rows, max(n_controls, 0))) if inputs is None else as_floats(read_inputs(inputs, n_rows))
+    controls = (
+        np.zeros((n_rows, max(n_controls, 0)))
+        if inputs is None
+        else as_floats(read_inputs(inputs, n_rows))
+    )
     controls = controls.reshape(n_rows, controls[0].size)
-    if controls.shape[1] != n_controls or (n_controls > 0) != (inputs is not None or policy is not None):
+    if controls.shape[1] != n_controls or (n_controls > 0) != (
+        inputs is not None or policy is not None
+    ):
         raise ConfregError(
-            f"The GP maps {transition.n_inputs} inputs to {d} states, which leaves {n_controls} controls. "
-            "Pass exactly that many, through inputs or policy."
+            f"The GP maps {transition.n_inputs} inputs to {d} states, which leaves {n_controls} "
+            "controls. Pass exactly that many, through inputs or policy."
         )
     feedback = _feedback(policy, d, n_controls) if policy else None
     if process_sd is not None:
@@ -225,4 +271,6 @@ def from_gp(
             raise ConfregError(f"process_sd must be one sd, or {d}, from 0 up; got {process_sd}.")
     first = Program([], [start.reshape((transition.lags, d))])
     outputs = combine_outputs(variables)
-    return GPSimulator(outputs, transition, observation, observed, first, steps, controls, feedback, process_sd)
+    return GPSimulator(
+        outputs, transition, observation, observed, first, steps, controls, feedback, process_sd
+    )

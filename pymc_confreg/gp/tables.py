@@ -15,12 +15,25 @@ type Names = Sequence[Any]
 def as_rows(values: Any, name: str) -> Array:
     """Read data as (point, column)."""
     if isinstance(values, pd.DataFrame) and (
-        others := [column for column, kind in values.infer_objects().dtypes.items() if kind.kind not in "biuf"]
+        others := [
+            column
+            for column, kind in values.infer_objects().dtypes.items()
+            if kind.kind not in "biuf"
+        ]
     ):
-        raise ConfregError(f"{name} must hold only numbers, unlike {listing(others)}. Move dates to the index.")
-    rows = values.to_numpy(dtype=float, na_value=np.nan) if hasattr(values, "iloc") else as_floats(values)
+        raise ConfregError(
+            f"{name} must hold only numbers, unlike {listing(others)}. Move dates to the index."
+        )
+    rows = (
+        values.to_numpy(dtype=float, na_value=np.nan)
+        if hasattr(values, "iloc")
+        else as_floats(values)
+    )
     if rows.ndim not in (1, 2) or np.isinf(rows).any():
-        raise ConfregError(f"{name} must be finite numbers, shaped (points,) or (points, columns); got {rows.shape}.")
+        raise ConfregError(
+            f"{name} must be finite numbers, shaped (points,) or (points, columns); got "
+            f"{rows.shape}."
+        )
     return np.array(rows if rows.ndim == 2 else rows[:, None])
 
 
@@ -38,8 +51,8 @@ def name_order(given: Names, known: Sequence[Names], what: str) -> list[int] | s
     is_named = lambda names: len(names) > 1 and all(isinstance(name, str) for name in names)
     if is_named(given) and (expected := next(filter(is_named, known), None)):
         raise ConfregError(
-            f"{what} has {listing(given)}, but the GP has {listing(expected)}. Rename them, or use plain arrays to "
-            "match by position."
+            f"{what} has {listing(given)}, but the GP has {listing(expected)}. Rename them, or "
+            "use plain arrays to match by position."
         )
     return slice(None)
 
@@ -48,7 +61,11 @@ def in_order(table: Any, known: Sequence[Names], what: str) -> Any:
     """Order the columns of a DataFrame, or of each in a list, by name."""
     if isinstance(table, list | tuple):
         return [in_order(item, known, what) for item in table]
-    return table.iloc[:, name_order(column_names(table), known, what)] if isinstance(table, pd.DataFrame) else table
+    return (
+        table.iloc[:, name_order(column_names(table), known, what)]
+        if isinstance(table, pd.DataFrame)
+        else table
+    )
 
 
 def state_in_order(state: Any, known: Sequence[Names]) -> Any:
@@ -72,11 +89,15 @@ def with_inputs(x: Any, u: Any, spare: int = 0) -> tuple[Array, Array]:
         labels = x.index[:needed]
         if not labels.equals(u.index[:needed]):
             if not (u.index.is_unique and labels.isin(u.index).all()):
-                raise ConfregError("The rows of u and x have different labels. Align them, or pass u.to_numpy().")
+                raise ConfregError(
+                    "The rows of u and x have different labels. Align them, or pass u.to_numpy()."
+                )
             u = u.loc[labels]
     inputs = as_rows(u, "u")
     if not needed <= len(inputs) <= len(states):
-        raise ConfregError(f"u needs one row for each of the {len(states)} states; it has {len(inputs)}.")
+        raise ConfregError(
+            f"u needs one row for each of the {len(states)} states; it has {len(inputs)}."
+        )
     return states, inputs
 
 
@@ -87,13 +108,17 @@ def pairs_of_runs(x: Any, u: Any, lags: int, input_lags: int) -> tuple[Array, Ar
     elif u is None:
         u = [None] * len(x)
     elif isinstance(u, pd.DataFrame | pd.Series) or len(u) != len(x):
-        raise ConfregError(f"x has {len(x)} trajectories, so u must be a list of {len(x)} tables of inputs.")
+        raise ConfregError(
+            f"x has {len(x)} trajectories, so u must be a list of {len(x)} tables of inputs."
+        )
     before, after = [], []
     for run, own in zip(x, u, strict=True):
         _check_even_steps(run)
         states, inputs = with_inputs(run, own, spare=1)
         now = np.arange(max(lags, input_lags) - 1, len(states) - 1)
-        lagged = [states[now - lag] for lag in range(lags)] + [inputs[now - lag] for lag in range(input_lags)]
+        lagged = [states[now - lag] for lag in range(lags)] + [
+            inputs[now - lag] for lag in range(input_lags)
+        ]
         before.append(np.hstack(lagged))
         after.append(states[now + 1])
     return np.vstack(before), np.vstack(after)
@@ -117,6 +142,7 @@ def _check_even_steps(run: Any) -> None:
     is_regular = steps.max() <= 1.5 * np.median(steps) or getattr(index, "inferred_freq", None)
     if steps.min() <= 0 or not is_regular:
         raise ConfregError(
-            "The rows of x are not evenly spaced in rising time. Sort them and mark gaps by rows of NaN, pass a list "
-            "of unbroken runs, or pass x.to_numpy() to take the rows as consecutive."
+            "The rows of x are not evenly spaced in rising time. Sort them and mark gaps by rows "
+            "of NaN, pass a list of unbroken runs, or pass x.to_numpy() to take the rows as "
+            "consecutive."
         )

@@ -30,7 +30,9 @@ def solve_lower(packed: Array, values: Array) -> None:
     for start in range(0, n, _ROWS):
         count = min(_ROWS, n - start)
         if start:
-            np.dot(packed[at : at + count * start].reshape(count, start), values[:start], known[:count])
+            np.dot(
+                packed[at : at + count * start].reshape(count, start), values[:start], known[:count]
+            )
         at += count * start
         for i in range(count):
             total = known[i]

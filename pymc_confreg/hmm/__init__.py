@@ -5,4 +5,12 @@ from pymc_confreg.hmm.distribution import HiddenMarkov
 from pymc_confreg.hmm.fitting import fit
 from pymc_confreg.hmm.forecasting import from_state
 
-__all__ = ["HiddenMarkov", "fit", "from_state", "likeliest_path", "relabel", "sample_paths", "state_probabilities"]
+__all__ = [
+    "HiddenMarkov",
+    "fit",
+    "from_state",
+    "likeliest_path",
+    "relabel",
+    "sample_paths",
+    "state_probabilities",
+]

@@ -28,7 +28,9 @@ def find_variable(model: pm.Model, var_name: str | None) -> Variable:
     """Return the model's HiddenMarkov variable of that name, or its only one."""
     found = {v.name: v for v in model.basic_RVs if isinstance(v.owner.op, HiddenMarkovRV)}
     if var_name not in found and (var_name is not None or len(found) != 1):
-        raise ModelError(f"Pass var_name, naming one of the model's HiddenMarkov variables: {listing(found)}.")
+        raise ModelError(
+            f"Pass var_name, naming one of the model's HiddenMarkov variables: {listing(found)}."
+        )
     return found[var_name] if var_name else next(iter(found.values()))
 
 
@@ -41,30 +43,41 @@ def chain_inputs(variable: Variable, lower: Lowering) -> list[Value]:
 def as_stack(log_lik: Array, P: Array, first: Array) -> tuple[Array, Array, Array]:
     """Flatten the leading axes, of draws and of sequences, into one."""
     leading = np.broadcast_shapes(log_lik.shape[:-2], P.shape[:-3], first.shape[:-1])
-    stack = lambda x, core: np.array(np.broadcast_to(x, leading + x.shape[-core:]), float, order="C").reshape(
-        -1, *x.shape[-core:]
-    )
+    stack = lambda x, core: np.array(
+        np.broadcast_to(x, leading + x.shape[-core:]), float, order="C"
+    ).reshape(-1, *x.shape[-core:])
     return stack(log_lik, 2), stack(P, 3), stack(first, 1)
 
 
 class _Decoder:
     """The inputs of the recursions for every draw, a few draws at a time."""
 
-    def __init__(self, posterior: xr.Dataset | None, model: pm.Model | None, var_name: str | None) -> None:
+    def __init__(
+        self, posterior: xr.Dataset | None, model: pm.Model | None, var_name: str | None
+    ) -> None:
         model = pm.modelcontext(model)
         variable = find_variable(model, var_name)
         bound = BoundModel(model, posterior, (), keep_observed=True)
         self.posterior, self.values = posterior, chain_inputs(variable, bound.lower)
         if any(value.varies == Varies.BY_TRAJECTORY for value in self.values):
             raise ModelError(
-                f"The trace has no {listing([v.name for v in bound.drawn(self.values)])}. Pass this model's trace."
+                f"The trace has no {listing([v.name for v in bound.drawn(self.values)])}. Pass "
+                "this model's trace."
             )
         bound.used(self.values)
         *self.shape, self.n_states = self.values[0].shape
         defaults = [*(f"{variable.name}_dim_{i}" for i in range(len(self.shape) - 1)), "time"]
-        self.dims = [dim or default for dim, default in zip(bound.dims(variable.name), defaults, strict=False)]
-        self.coords = {dim: bound.labels.get(dim, range(size)) for dim, size in zip(self.dims, self.shape, strict=True)}
-        self.n_draws = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
+        self.dims = [
+            dim or default
+            for dim, default in zip(bound.dims(variable.name), defaults, strict=False)
+        ]
+        self.coords = {
+            dim: bound.labels.get(dim, range(size))
+            for dim, size in zip(self.dims, self.shape, strict=True)
+        }
+        self.n_draws = (
+            1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
+        )
 
     def inputs[T](self, then: Callable[..., T]) -> Iterator[T]:
         """Yield ``then(log_lik, P, first)`` for stacks of sequences."""
@@ -78,8 +91,13 @@ class _Decoder:
         """Return the log-likelihood, and the filtered and smoothed laws, with draws first."""
         total, smoothed, _, _, filtered = recursions.forward_backward(log_lik, P, first)
         if not np.isfinite(total).all():
-            raise ModelError("Some draws give the observations no probability. Check that the trace fits the model.")
-        filtered, smoothed = (law.reshape(-1, *self.shape, self.n_states) for law in (filtered, smoothed))
+            raise ModelError(
+                "Some draws give the observations no probability. Check that the trace fits the "
+                "model."
+            )
+        filtered, smoothed = (
+            law.reshape(-1, *self.shape, self.n_states) for law in (filtered, smoothed)
+        )
         return total.reshape(len(filtered), -1).sum(axis=1), filtered, smoothed
 
     def passes(self) -> Iterator[tuple[Array, Array, Array]]:
@@ -90,7 +108,10 @@ class _Decoder:
         coords = self.coords | dict.fromkeys(extra, range(self.n_states))
         if not by_draw:
             return xr.DataArray(values, coords, [*self.dims, *extra])
-        samples = {dim: [0] if self.posterior is None else self.posterior[dim].values for dim in SAMPLE_DIMS}
+        samples = {
+            dim: [0] if self.posterior is None else self.posterior[dim].values
+            for dim in SAMPLE_DIMS
+        }
         shaped = values.reshape(len(samples["chain"]), -1, *values.shape[1:])
         return xr.DataArray(shaped, samples | coords, [*SAMPLE_DIMS, *self.dims, *extra])
 
@@ -99,7 +120,11 @@ def _aligned_decoder(idata: Any, model: pm.Model | None, var_name: str | None) -
     model, posterior = pm.modelcontext(model), read_posterior(open_trace(idata))
     variable = find_variable(model, var_name)
     return _Decoder(
-        posterior if posterior is None else _agreeing(variable.owner.op, variable, model, posterior), model, var_name
+        posterior
+        if posterior is None
+        else _agreeing(variable.owner.op, variable, model, posterior),
+        model,
+        var_name,
     )
 
 
@@ -134,14 +159,21 @@ def state_probabilities(
     if by_draw:
         laws: Any = [np.concatenate(pieces) for pieces in zip(*decoder.passes(), strict=True)][1:]
     else:
-        sums = decoder.inputs(lambda *arrays: np.array([law.sum(axis=0) for law in decoder.laws(*arrays)[1:]]))
+        sums = decoder.inputs(
+            lambda *arrays: np.array([law.sum(axis=0) for law in decoder.laws(*arrays)[1:]])
+        )
         laws = sum(sums) / decoder.n_draws
     return xr.Dataset(
-        {name: decoder.label(laws[i], "state", by_draw=by_draw) for i, name in enumerate(["filtered", "smoothed"])}
+        {
+            name: decoder.label(laws[i], "state", by_draw=by_draw)
+            for i, name in enumerate(["filtered", "smoothed"])
+        }
     )
 
 
-def likeliest_path(idata: Any, model: pm.Model | None = None, var_name: str | None = None) -> xr.DataArray:
+def likeliest_path(
+    idata: Any, model: pm.Model | None = None, var_name: str | None = None
+) -> xr.DataArray:
     """Find the path of states with the highest log-probability, averaged over the posterior (Viterbi).
 
     Parameters
@@ -164,14 +196,21 @@ def likeliest_path(idata: Any, model: pm.Model | None = None, var_name: str | No
     n_sequences, sums = int(np.prod(decoder.shape[:-1])), [0.0] * 3
     for log_lik, P, first in decoder.stacks():
         with np.errstate(divide="ignore"):
-            logs = (x.reshape(-1, n_sequences, *x.shape[1:]).sum(axis=0) for x in (log_lik, np.log(P), np.log(first)))
+            logs = (
+                x.reshape(-1, n_sequences, *x.shape[1:]).sum(axis=0)
+                for x in (log_lik, np.log(P), np.log(first))
+            )
             sums = [before + now for before, now in zip(sums, logs, strict=True)]
     paths = [recursions.viterbi(*sequence) for sequence in zip(*map(np.asarray, sums), strict=True)]
     return decoder.label(np.reshape(paths, decoder.shape)).rename("state")
 
 
 def sample_paths(
-    idata: Any, model: pm.Model | None = None, var_name: str | None = None, *, random_seed: Any = None
+    idata: Any,
+    model: pm.Model | None = None,
+    var_name: str | None = None,
+    *,
+    random_seed: Any = None,
 ) -> xr.DataArray:
     """Draw one path of states for each posterior draw.
 
@@ -219,7 +258,8 @@ def relabel(
     idata, model, var_name
         As for :func:`state_probabilities`.
     state_dims : str or sequence of str, optional
-        The trace's dimensions that run over states. By default, those as long as the number of states.
+        The trace's dimensions that run over states. By default, those as long as the number of
+        states.
 
     Returns
     -------
@@ -251,15 +291,23 @@ def relabel(
     order = np.reshape(orders, (posterior.sizes["chain"], -1, decoder.n_states))
     own = {v.name for v in ancestors([find_variable(model, var_name)])}
     guessed = {
-        dim for name in own & set(posterior) for dim in posterior[name].dims if posterior.sizes[dim] == decoder.n_states
+        dim
+        for name in own & set(posterior)
+        for dim in posterior[name].dims
+        if posterior.sizes[dim] == decoder.n_states
     }
     dims = (set(as_names(state_dims)) or guessed) - set(SAMPLE_DIMS)
-    relabelled = posterior.assign({name: _permuted(v, dims, order) for name, v in posterior.items()})
-    after = np.concatenate([totals for totals, _, _ in _Decoder(relabelled, model, var_name).passes()])
+    relabelled = posterior.assign(
+        {name: _permuted(v, dims, order) for name, v in posterior.items()}
+    )
+    after = np.concatenate(
+        [totals for totals, _, _ in _Decoder(relabelled, model, var_name).passes()]
+    )
     if not np.allclose(np.concatenate(before), after, rtol=1e-6):
         raise ModelError(
-            f"Permuting the dimensions {listing(sorted(map(str, dims)))} changes the likelihood, so they are not just "
-            "the states' labels. Name those that are in state_dims, or order the states by a constraint and fit again."
+            f"Permuting the dimensions {listing(sorted(map(str, dims)))} changes the likelihood, "
+            "so they are not just the states' labels. Name those that are in state_dims, or "
+            "order the states by a constraint and fit again."
         )
     if not (isinstance(idata, xr.DataTree) and "posterior" in idata.children):
         return relabelled
@@ -274,13 +322,17 @@ def _permuted(variable: xr.DataArray, dims: set[Any], order: Array) -> xr.DataAr
     for axis, dim in enumerate(ordered.dims):
         if dim in dims:
             values = np.take_along_axis(
-                values, np.expand_dims(order, tuple(a for a in range(2, values.ndim) if a != axis)), axis
+                values,
+                np.expand_dims(order, tuple(a for a in range(2, values.ndim) if a != axis)),
+                axis,
             )
     return ordered.copy(data=values)
 
 
 @aligned_draws.register
-def _agreeing(op: HiddenMarkovRV, variable: Variable, model: pm.Model, posterior: xr.Dataset) -> xr.Dataset:
+def _agreeing(
+    op: HiddenMarkovRV, variable: Variable, model: pm.Model, posterior: xr.Dataset
+) -> xr.Dataset:
     own = [v.name for v in ancestors([variable]) if v in model.free_RVs and v.name in posterior]
     if (
         not own

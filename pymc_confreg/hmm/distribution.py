@@ -7,7 +7,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import Distribution, SymbolicRandomVariable, _support_point, support_point
+from pymc.distributions.distribution import (
+    Distribution,
+    SymbolicRandomVariable,
+    _support_point,
+    support_point,
+)
 from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
 from pymc.logprob.abstract import _logprob
 from pymc.util import check_dist_not_registered
@@ -37,15 +42,25 @@ class ForwardBackward(Op):
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         """Run it."""
-        for cell, result in zip(outputs, recursions.forward_backward(*map(np.ascontiguousarray, inputs)), strict=False):
+        for cell, result in zip(
+            outputs, recursions.forward_backward(*map(np.ascontiguousarray, inputs)), strict=False
+        ):
             cell[0] = result
 
-    def pullback(self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]) -> list[Variable]:
+    def pullback(
+        self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
+    ) -> list[Variable]:
         """Weigh the gradients that the pass has made already."""
         if not all(isinstance(cotangent.type, DisconnectedType) for cotangent in cotangents[1:]):
             raise NotImplementedError("HiddenMarkov has first derivatives only.")
-        weighted = [pt.shape_padright(cotangents[0], gradient.ndim - 1) * gradient for gradient in outputs[1:]]
-        summed = [g.sum(0, keepdims=True) if x.broadcastable[0] else g for x, g in zip(inputs, weighted, strict=True)]
+        weighted = [
+            pt.shape_padright(cotangents[0], gradient.ndim - 1) * gradient
+            for gradient in outputs[1:]
+        ]
+        summed = [
+            g.sum(0, keepdims=True) if x.broadcastable[0] else g
+            for x, g in zip(inputs, weighted, strict=True)
+        ]
         return [pt.specify_shape(g, x.type.shape) for x, g in zip(inputs, summed, strict=True)]
 
 
@@ -55,7 +70,9 @@ def _numba_forward_backward(op: ForwardBackward, **_: Any) -> tuple[Any, int]:
 
     @numba_njit
     def forward_backward(log_lik: Array, P: Array, first: Array) -> Any:
-        return run(np.ascontiguousarray(log_lik), np.ascontiguousarray(P), np.ascontiguousarray(first))[:4]
+        return run(
+            np.ascontiguousarray(log_lik), np.ascontiguousarray(P), np.ascontiguousarray(first)
+        )[:4]
 
     return forward_backward, source_version(recursions)
 
@@ -67,7 +84,9 @@ class HiddenMarkovRV(SymbolicRandomVariable):
     _print_name = ("HiddenMarkov", "\\operatorname{HiddenMarkov}")
 
     @classmethod
-    def rv_op(cls, P: Variable, first: Variable, emission: Variable, size: tuple[Any, ...], dtype: str) -> Variable:
+    def rv_op(
+        cls, P: Variable, first: Variable, emission: Variable, size: tuple[Any, ...], dtype: str
+    ) -> Variable:
         """Build the variable. ``size`` is the batch shape followed by the number of steps."""
         core = emission.owner.op.ndim_supp
         emission = change_dist_size(emission, (*size, emission.shape[-1 - core]))
@@ -83,13 +102,20 @@ class HiddenMarkovRV(SymbolicRandomVariable):
         def step(matrix: Variable, u: Variable, state: Variable) -> Variable:
             return pick(pt.take_along_axis(matrix, state[..., None, None], axis=-2)[..., 0, :], u)
 
-        every_step = pt.moveaxis(pt.broadcast_to(matrices, (*batch_and_time, *tuple(matrices.shape)[-2:])), -3, 0)
+        every_step = pt.moveaxis(
+            pt.broadcast_to(matrices, (*batch_and_time, *tuple(matrices.shape)[-2:])), -3, 0
+        )
         u = pt.moveaxis(uniforms, -1, 0)
         start = pick(law, u[0])
-        # The first matrix is moved to the end, where its step is dropped: a scan cannot have no steps.
-        later = pytensor.scan(step, [pt.roll(every_step, -1, 0), pt.roll(u, -1, 0)], [start], return_updates=False)
+        # The first matrix is moved to the end, where its step is dropped: a scan cannot have no
+        # steps.
+        later = pytensor.scan(
+            step, [pt.roll(every_step, -1, 0), pt.roll(u, -1, 0)], [start], return_updates=False
+        )
         states = pt.moveaxis(pt.concatenate([start[None], later[:-1]]), 0, -1)
-        y = pt.take_along_axis(emitted, pt.shape_padright(states, core + 1), axis=-1 - core).squeeze(-1 - core)
+        y = pt.take_along_axis(
+            emitted, pt.shape_padright(states, core + 1), axis=-1 - core
+        ).squeeze(-1 - core)
         op = cls(inputs=inputs, outputs=[rng_after, y.astype(dtype)], ndim_supp=core + 1)
         return op(P, first, emission, rng)
 
@@ -101,14 +127,15 @@ class HiddenMarkovRV(SymbolicRandomVariable):
 class HiddenMarkov(Distribution):
     """A hidden Markov model, with its states summed out.
 
-    Values are shaped (..., time), or (..., time, d) for a multivariate emission; leading axes are separate
-    sequences. NaN marks a missing observation, which is summed out too. ``observed`` may be a list of sequences of
-    unequal length; they are padded with NaN at the end.
+    Values are shaped (..., time), or (..., time, d) for a multivariate emission; leading axes are
+    separate sequences. NaN marks a missing observation, which is summed out too. ``observed`` may
+    be a list of sequences of unequal length; they are padded with NaN at the end.
 
     Parameters
     ----------
     P : tensor_like
-        Transition probabilities, (from, to); or (..., time, from, to), where entry t leads into step t.
+        Transition probabilities, (from, to); or (..., time, from, to), where entry t leads into
+        step t.
     emission : unnamed distribution
         Made with ``.dist()``. Its last batch axis is the state; the one before it, if any, is time.
     init_probs : tensor_like or {"uniform", "stationary"}, optional
@@ -128,20 +155,37 @@ class HiddenMarkov(Distribution):
     rv_op = HiddenMarkovRV.rv_op
 
     def __new__(
-        cls, name: str, P: Any, emission: Variable, init_probs: Any = None, *, observed: Any = None, **kwargs: Any
+        cls,
+        name: str,
+        P: Any,
+        emission: Variable,
+        init_probs: Any = None,
+        *,
+        observed: Any = None,
+        **kwargs: Any,
     ) -> Variable:
         """Register the variable."""
         core = _core_ndim(emission)
         if observed is not None and not isinstance(observed, Variable):
             dims = kwargs.get("dims")
-            if hasattr(observed, "dims") and dims and set(observed.dims) == set(np.atleast_1d(dims)):
+            if (
+                hasattr(observed, "dims")
+                and dims
+                and set(observed.dims) == set(np.atleast_1d(dims))
+            ):
                 observed = observed.transpose(*np.atleast_1d(dims))
             values = padded(observed)
             gaps = np.isnan(values).reshape(*values.shape[: values.ndim - core], -1)
             if (gaps.any(axis=-1) != gaps.all(axis=-1)).any():
-                raise ConfregError("Some steps are only partly missing. Set all of such a step's values to NaN.")
-            if emission.dtype.startswith("int") and not np.array_equal(values, values.round(), equal_nan=True):
-                raise ConfregError("The emission is discrete, but some observations are not whole numbers.")
+                raise ConfregError(
+                    "Some steps are only partly missing. Set all of such a step's values to NaN."
+                )
+            if emission.dtype.startswith("int") and not np.array_equal(
+                values, values.round(), equal_nan=True
+            ):
+                raise ConfregError(
+                    "The emission is discrete, but some observations are not whole numbers."
+                )
             # As a tensor, gaps are left to us; as an array, PyMC would make a parameter of each.
             observed = pt.constant(values) if gaps.any() else values
             if not (dims or "shape" in kwargs):
@@ -153,7 +197,13 @@ class HiddenMarkov(Distribution):
 
     @classmethod
     def dist(
-        cls, P: Any, emission: Variable, init_probs: Any = None, *, shape: Any = None, dtype: str | None = None
+        cls,
+        P: Any,
+        emission: Variable,
+        init_probs: Any = None,
+        *,
+        shape: Any = None,
+        dtype: str | None = None,
     ) -> Variable:
         """Make an unnamed variable. Without ``shape``, it serves for ``pm.logp`` of any length."""
         core = _core_ndim(emission)
@@ -162,31 +212,48 @@ class HiddenMarkov(Distribution):
         n_states = emission.type.shape[-1 - core] if emission.ndim > core else 0
         if P.ndim < 2 or len({n_states, *P.type.shape[-2:]} - {None}) > 1:
             raise ConfregError(
-                f"P needs the shape (states, states), and the emission one entry per state on its last batch axis; "
-                f"got {P.type.shape} and {emission.type.shape}."
+                "P needs the shape (states, states), and the emission one entry per state on its "
+                f"last batch axis; got {P.type.shape} and {emission.type.shape}."
             )
         if init_probs is None or isinstance(init_probs, str):
             first = pt.ones(P.shape[-1]) / P.shape[-1]
-            if check_choice("init_probs", init_probs or "uniform", ("uniform", "stationary")) == "stationary":
+            if (
+                check_choice("init_probs", init_probs or "uniform", ("uniform", "stationary"))
+                == "stationary"
+            ):
                 matrix = P if P.ndim == 2 else P[..., 0, :, :]
                 system = (pt.eye(P.shape[-1]) - matrix + 1).mT
                 first = pt.maximum(pt.linalg.solve(system, pt.ones(P.shape[-1]), b_ndim=1), 0)
         else:
             first = as_tensor(init_probs)
         for name, law in (("Each row of P", P), ("init_probs", first)):
-            if isinstance(law, Constant) and ((law.data < 0).any() or abs(law.data.sum(-1) - 1).max() > _ROW_TOLERANCE):
-                raise ConfregError(f"{name} must be probabilities that sum to 1; the sums are {law.data.sum(-1)}.")
+            if isinstance(law, Constant) and (
+                (law.data < 0).any() or abs(law.data.sum(-1) - 1).max() > _ROW_TOLERANCE
+            ):
+                raise ConfregError(
+                    f"{name} must be probabilities that sum to 1; the sums are {law.data.sum(-1)}."
+                )
         if shape is None:
             size = pt.broadcast_shape(P[..., 0, 0], emission[(..., *[0] * (core + 1))], pt.zeros(1))
         else:
-            shape = tuple(shape) if np.iterable(shape) and getattr(shape, "ndim", None) != 0 else (shape,)
+            shape = (
+                tuple(shape)
+                if np.iterable(shape) and getattr(shape, "ndim", None) != 0
+                else (shape,)
+            )
             size = shape[: len(shape) - core]
         return cls.rv_op(P, first, emission, tuple(size), dtype or emission.dtype)
 
 
 def _core_ndim(emission: Any) -> int:
-    if not (isinstance(emission, Variable) and emission.owner and hasattr(emission.owner.op, "ndim_supp")):
-        raise ConfregError("emission must be a distribution made with .dist(), such as pm.Normal.dist(mu, sigma).")
+    if not (
+        isinstance(emission, Variable)
+        and emission.owner
+        and hasattr(emission.owner.op, "ndim_supp")
+    ):
+        raise ConfregError(
+            "emission must be a distribution made with .dist(), such as pm.Normal.dist(mu, sigma)."
+        )
     return emission.owner.op.ndim_supp
 
 
@@ -195,10 +262,19 @@ def padded(observed: Any) -> Array:
     if isinstance(observed, list | tuple) and all(np.ndim(sequence) for sequence in observed):
         sequences = [as_floats(sequence) for sequence in observed]
         longest = max(map(len, sequences), default=0)
-        observed = [np.concatenate([s, np.full((longest - len(s), *s.shape[1:]), np.nan)]) for s in sequences]
-    values = observed.to_numpy(dtype=float, na_value=np.nan) if hasattr(observed, "iloc") else as_floats(observed)
+        observed = [
+            np.concatenate([s, np.full((longest - len(s), *s.shape[1:]), np.nan)])
+            for s in sequences
+        ]
+    values = (
+        observed.to_numpy(dtype=float, na_value=np.nan)
+        if hasattr(observed, "iloc")
+        else as_floats(observed)
+    )
     if not values.ndim or not values.size or np.isinf(values).any():
-        raise ConfregError("The observations must be a sequence of finite numbers, with NaN where one is missing.")
+        raise ConfregError(
+            "The observations must be a sequence of finite numbers, with NaN where one is missing."
+        )
     return values
 
 
@@ -207,18 +283,31 @@ def log_likelihoods(emission: Variable, value: Variable) -> Variable:
     core = emission.owner.op.ndim_supp
     value = pt.expand_dims(value, -1 - core)
     if emission.broadcastable[-2 - core]:
-        emission = change_dist_size(emission, pt.broadcast_shape(*(x[(..., *[0] * core)] for x in (value, emission))))
+        emission = change_dist_size(
+            emission, pt.broadcast_shape(*(x[(..., *[0] * core)] for x in (value, emission)))
+        )
     if not value.dtype.startswith("float"):
         return pm.logp(emission, value, warn_rvs=False)
-    # A gap gets a harmless value, since a NaN would reach the gradient even through the unused branch.
+    # A gap gets a harmless value, since a NaN would reach the gradient even through the unused
+    # branch.
     gaps = pt.isnan(value)
-    filled = pt.where(gaps, disconnected_grad(support_point(emission)), value).astype(emission.dtype)
-    return pt.where(gaps.any(axis=tuple(range(-core, 0))), 0.0, pm.logp(emission, filled, warn_rvs=False))
+    filled = pt.where(gaps, disconnected_grad(support_point(emission)), value).astype(
+        emission.dtype
+    )
+    return pt.where(
+        gaps.any(axis=tuple(range(-core, 0))), 0.0, pm.logp(emission, filled, warn_rvs=False)
+    )
 
 
 @_logprob.register(HiddenMarkovRV)
 def _logp(
-    op: HiddenMarkovRV, values: list[Variable], P: Variable, first: Variable, emission: Variable, *_: Any, **__: Any
+    op: HiddenMarkovRV,
+    values: list[Variable],
+    P: Variable,
+    first: Variable,
+    emission: Variable,
+    *_: Any,
+    **__: Any,
 ) -> Variable:
     log_lik = log_likelihoods(emission, values[0])
     batch = tuple(log_lik.shape)[:-2]
@@ -227,13 +316,22 @@ def _logp(
         own = tuple(x.shape)[-core:]
         if all(x.broadcastable[:-core]):
             return x.squeeze(tuple(range(x.ndim - core)))[None]
-        return pt.specify_shape(pt.broadcast_to(x, (*batch, *own)).reshape((-1, *own)), (None, *x.type.shape[-core:]))
+        return pt.specify_shape(
+            pt.broadcast_to(x, (*batch, *own)).reshape((-1, *own)), (None, *x.type.shape[-core:])
+        )
 
-    total = ForwardBackward()(stacked(log_lik, 2), stacked(P, 3), stacked(first, 1))[0].reshape(batch)
+    total = ForwardBackward()(stacked(log_lik, 2), stacked(P, 3), stacked(first, 1))[0].reshape(
+        batch
+    )
     sums = [abs(law.sum(-1) - 1) < _ROW_TOLERANCE for law in (P, first)]
     fits = pt.eq(P.shape[-3], 1) | pt.eq(P.shape[-3], log_lik.shape[-2])
     return check_parameters(
-        total, P >= 0, first >= 0, *sums, fits, msg="P and init_probs are probabilities, and P fits the steps"
+        total,
+        P >= 0,
+        first >= 0,
+        *sums,
+        fits,
+        msg="P and init_probs are probabilities, and P fits the steps",
     )
 
 

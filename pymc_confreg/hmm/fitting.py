@@ -23,14 +23,19 @@ _START_VALUES = 20_000
 
 
 def fit(
-    y: Any, n_states: int, emission: str = "normal", *, random_seed: Any = None, **sample_kwargs: Any
+    y: Any,
+    n_states: int,
+    emission: str = "normal",
+    *,
+    random_seed: Any = None,
+    **sample_kwargs: Any,
 ) -> tuple[xr.DataTree, pm.Model]:
     """Fit a hidden Markov model with NUTS. States are numbered by rising mean.
 
-    The rows of ``P`` are Dirichlet(1, ..., 1). With R the range of the data, the normal model has the priors of
-    Lederer et al. (2020): means ``mu`` ~ N(midrange, R), and one precision ~ Gamma(2, b), b ~ Gamma(0.2, 10 / R²),
-    reported as ``sigma``. In the Poisson model each ``rate`` is exponential, with the largest count as its mean.
-    All chains start at the best of many EM runs.
+    The rows of ``P`` are Dirichlet(1, ..., 1). With R the range of the data, the normal model has
+    the priors of Lederer et al. (2020): means ``mu`` ~ N(midrange, R), and one precision ~ Gamma(2,
+    b), b ~ Gamma(0.2, 10 / R²), reported as ``sigma``. In the Poisson model each ``rate`` is
+    exponential, with the largest count as its mean. All chains start at the best of many EM runs.
 
     Parameters
     ----------
@@ -58,26 +63,35 @@ def fit(
     check_choice("emission", emission, ("normal", "poisson"))
     n_states, seed = check_count("n_states", n_states, least=2), read_seed(random_seed)
     if n_states > MAX_STATES:
-        raise LimitError(f"fit takes up to {MAX_STATES} states. For more, write a model with cr.HiddenMarkov.")
+        raise LimitError(
+            f"fit takes up to {MAX_STATES} states. For more, write a model with cr.HiddenMarkov."
+        )
     values, labels = _read(y)
     seen = values[~np.isnan(values)]
     if emission == "poisson" and ((seen < 0).any() or (seen != seen.round()).any()):
-        raise ConfregError("emission='poisson' needs counts: whole numbers from 0 up. Use emission='normal'.")
+        raise ConfregError(
+            "emission='poisson' needs counts: whole numbers from 0 up. Use emission='normal'."
+        )
     distinct = len(np.unique(seen))
     if distinct <= (n_states if emission == "normal" else 1):
         raise ConfregError(
-            f"y has {distinct} distinct values, which {n_states} states would fit with no noise at all. "
-            "Use fewer states, or cr.HiddenMarkov with a discrete emission."
+            f"y has {distinct} distinct values, which {n_states} states would fit with no noise "
+            "at all. Use fewer states, or cr.HiddenMarkov with a discrete emission."
         )
     start = _best_start(np.atleast_2d(values), n_states, emission, np.random.default_rng(seed))
     # nutpie cannot carry every kind of label, and the draws have no time dimension anyway.
     numbered = {dim: range(len(index)) for dim, index in labels.items()}
     # With the data in shared variables, the compiled code is cached for all other data too.
     plain = _build(values, numbered, n_states, emission, hold=pytensor.shared)
-    options = {"chains": 4, "nuts_sampler": "nutpie", "compile_kwargs": {"jitter_rvs": set()}} | sample_kwargs
+    options = {
+        "chains": 4,
+        "nuts_sampler": "nutpie",
+        "compile_kwargs": {"jitter_rvs": set()},
+    } | sample_kwargs
     idata = pm.sample(model=plain, initvals=start, random_seed=seed, **options)
     stamps = {
-        dim: index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index for dim, index in labels.items()
+        dim: index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
+        for dim, index in labels.items()
     }
     idata["observed_data"] = xr.DataTree(xr.Dataset({"y": (list(labels), values)}, stamps))
     return idata, _build(values, labels, n_states, emission)
@@ -86,26 +100,40 @@ def fit(
 def _read(y: Any) -> tuple[Array, dict[str, pd.Index]]:
     if isinstance(y, pd.DataFrame):
         if y.shape[1] != 1:
-            raise ConfregError("y is a table. Pass one column, or a list of columns as separate sequences.")
+            raise ConfregError(
+                "y is a table. Pass one column, or a list of columns as separate sequences."
+            )
         y = y.iloc[:, 0]
     if isinstance(y, xr.DataArray) and y.ndim > 1:
-        y = y.transpose(..., guess_time_dim({str(dim): as_index(y.get_index(dim)) for dim in y.dims}))
+        y = y.transpose(
+            ..., guess_time_dim({str(dim): as_index(y.get_index(dim)) for dim in y.dims})
+        )
     values = padded(y)
     if values.ndim > 2 or values.shape[-1] < 2:
-        raise ConfregError(f"y must be one sequence, or a list of them; it has shape {values.shape}.")
+        raise ConfregError(
+            f"y must be one sequence, or a list of them; it has shape {values.shape}."
+        )
     if isinstance(y, xr.DataArray):
         return values, {str(dim): as_index(y.get_index(dim)) for dim in y.dims}
     if isinstance(y, pd.Series):
         return values, {str(y.index.name or "time"): as_index(y.index)}
-    return values, dict(zip(["sequence", "time"][-values.ndim :], map(pd.RangeIndex, values.shape), strict=True))
+    return values, dict(
+        zip(["sequence", "time"][-values.ndim :], map(pd.RangeIndex, values.shape), strict=True)
+    )
 
 
 def _build(
-    values: Array, labels: dict[str, Any], n_states: int, emission: str, hold: Callable[[Any], Any] = np.asarray
+    values: Array,
+    labels: dict[str, Any],
+    n_states: int,
+    emission: str,
+    hold: Callable[[Any], Any] = np.asarray,
 ) -> pm.Model:
     low, high = hold(np.nanmin(values)), hold(np.nanmax(values))
     rising = pm.distributions.transforms.ordered
-    with pm.Model(coords={"state": range(n_states), "next_state": range(n_states), **labels}, model=None) as model:
+    with pm.Model(
+        coords={"state": range(n_states), "next_state": range(n_states), **labels}, model=None
+    ) as model:
         P = pm.Dirichlet("P", np.ones((n_states, n_states)), dims=("state", "next_state"))
         if emission == "normal":
             mu = pm.Normal("mu", (low + high) / 2, high - low, dims="state", transform=rising)
@@ -117,12 +145,16 @@ def _build(
     return model
 
 
-def _best_start(sequences: Array, n_states: int, emission: str, rng: np.random.Generator) -> dict[str, Any]:
+def _best_start(
+    sequences: Array, n_states: int, emission: str, rng: np.random.Generator
+) -> dict[str, Any]:
     """Run EM briefly from many starts, and the best few to their end."""
     # Stretches spread over a long record show all of its regimes, as its beginning may not.
     if sequences.size > _START_VALUES and sequences.shape[1] > 500:
         stretches = sequences[:, : sequences.shape[1] // 100 * 100].reshape(-1, 100)
-        sequences = stretches[np.unique(np.linspace(0, len(stretches) - 1, _START_VALUES // 100).astype(int))]
+        sequences = stretches[
+            np.unique(np.linspace(0, len(stretches) - 1, _START_VALUES // 100).astype(int))
+        ]
     seen = sequences[~np.isnan(sequences)]
     middles = (np.arange(n_states) + 0.5) / n_states
     means = [np.quantile(seen, middles), seen.min() + np.ptp(seen) * middles]
@@ -134,16 +166,27 @@ def _best_start(sequences: Array, n_states: int, emission: str, rng: np.random.G
         means.append(np.array(chosen))
     stays = (0.0, 0.8)
     runs: list[tuple[float, Array, Array, float]] = [
-        (0.0, stays[i % 2] * np.eye(n_states) + (1 - stays[i % 2]) / n_states, mean, seen.std() / n_states)
+        (
+            0.0,
+            stays[i % 2] * np.eye(n_states) + (1 - stays[i % 2]) / n_states,
+            mean,
+            seen.std() / n_states,
+        )
         for i, mean in enumerate(means)
     ]
     for rounds, kept in ((15, 4), (100, 1)):
-        runs = sorted((_em(sequences, *run[1:], emission, rounds) for run in runs), key=lambda run: -run[0])[:kept]
+        runs = sorted(
+            (_em(sequences, *run[1:], emission, rounds) for run in runs), key=lambda run: -run[0]
+        )[:kept]
     _, P, mean, sd = runs[0]
     order = np.argsort(mean)
     start = {"P": P[np.ix_(order, order)]}
     mean = mean[order] + 0.01 * sd * np.arange(1, n_states + 1)
-    return start | ({"mu": mean, "precision": sd**-2, "b": 2 * sd**2} if emission == "normal" else {"rate": mean})
+    return start | (
+        {"mu": mean, "precision": sd**-2, "b": 2 * sd**2}
+        if emission == "normal"
+        else {"rate": mean}
+    )
 
 
 def _em(

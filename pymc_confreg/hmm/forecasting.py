@@ -48,7 +48,10 @@ class _Walk(ops.Operation):
 
     def __call__(self, start: Array, running: Array, uniforms: Array) -> Array:
         batch, lanes = uniforms.shape[:-2], uniforms.shape[-1]
-        arrays = [_by_sequence(x, batch, core, lanes) for x, core in ((start, 0), (running, 3), (uniforms, 1))]
+        arrays = [
+            _by_sequence(x, batch, core, lanes)
+            for x, core in ((start, 0), (running, 3), (uniforms, 1))
+        ]
         states = np.empty(arrays[-1].shape)
         _walk(*arrays, states)
         return states.reshape(uniforms.shape)
@@ -58,7 +61,8 @@ class _Walk(ops.Operation):
 def _walk(start: Array, running: Array, uniforms: Array, states: Array) -> None:
     """Go a tile of lanes at a time, so that their matrices stay in the cache."""
     k, lanes = running.shape[2], start.shape[1]
-    # Rows are padded to fours, so that comparisons go four at a time with no loop for up to five states.
+    # Rows are padded to fours, so that comparisons go four at a time with no loop for up to five
+    # states.
     width = 4 * ((k + 2) // 4)
     tile, now = np.full(_TILE * k * width + 4, np.inf), np.zeros(_TILE, np.int64)
     for sequence in range(len(start)):
@@ -70,7 +74,9 @@ def _walk(start: Array, running: Array, uniforms: Array, states: Array) -> None:
                 for i in range(k if t < running.shape[1] else 0):
                     for j in range(k - 1):
                         for lane in range(count):
-                            tile[(lane * k + i) * width + j] = running[sequence, t, i, j, first + lane]
+                            tile[(lane * k + i) * width + j] = running[
+                                sequence, t, i, j, first + lane
+                            ]
                 u, after = uniforms[sequence, t, first:], states[sequence, t, first:]
                 for lane in range(count):
                     row = (lane * k + now[lane]) * width
@@ -107,7 +113,11 @@ def _pick(table: Array, states: Array, picked: Array) -> None:
             for i in range(picked.shape[2]):
                 target = picked[sequence, t, i]
                 for lane in range(len(state)):
-                    target[lane] = entries[np.uint64(int(state[lane])), i, lane] if state[lane] >= 0 else np.nan
+                    target[lane] = (
+                        entries[np.uint64(int(state[lane])), i, lane]
+                        if state[lane] >= 0
+                        else np.nan
+                    )
 
 
 def _by_state(table: Value, states: Value) -> Value:
@@ -115,18 +125,22 @@ def _by_state(table: Value, states: Value) -> Value:
     core = table.shape[axis + 1 :]
     if table.shape[axis] == 1:
         return table.take(0, axis)
-    return apply(_ByState(), table.reshape((*table.shape[: axis + 1], math.prod(core))), states).reshape(
-        states.shape + core
-    )
+    return apply(
+        _ByState(), table.reshape((*table.shape[: axis + 1], math.prod(core))), states
+    ).reshape(states.shape + core)
 
 
 def _states(start: Value, P: Value, steps: int) -> Value:
     every_axis = tuple(range(len(P.shape)))
     running = apply(ops.Accumulate(np.add, every_axis[-1]), P)
     row_error = elementwise(np.abs, running.take(slice(-1, None)) - 1)
-    sound = elementwise(np.logical_and, elementwise(np.greater_equal, P, 0), elementwise(np.less, row_error, 1e-3))
+    sound = elementwise(
+        np.logical_and, elementwise(np.greater_equal, P, 0), elementwise(np.less, row_error, 1e-3)
+    )
     start = guard(start, apply(ops.Reduce(np.logical_and, every_axis), sound))
-    return apply(_Walk(), start, running / running.take(slice(-1, None)), uniform((*start.shape, steps)))
+    return apply(
+        _Walk(), start, running / running.take(slice(-1, None)), uniform((*start.shape, steps))
+    )
 
 
 def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Continuation) -> Value:
@@ -138,7 +152,11 @@ def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Continuatio
         picked = _by_state(ahead.operand(lower(parameter), axis), states)
         symbols.append(pt.tensor(dtype=parameter.dtype, shape=picked.shape))
         lower.known[symbols[-1]] = picked
-    return lower(op(*symbols, size=states.shape, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1])
+    return lower(
+        op(*symbols, size=states.shape, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[
+            1
+        ]
+    )
 
 
 @continue_series.register
@@ -153,7 +171,12 @@ def _continue(op: HiddenMarkovRV, series: Series) -> Value:
 
 
 def from_state(
-    idata: Any, model: pm.Model | None = None, var_name: str | None = None, *, state: int, steps: int
+    idata: Any,
+    model: pm.Model | None = None,
+    var_name: str | None = None,
+    *,
+    state: int,
+    steps: int,
 ) -> Simulator:
     """Simulate a hidden Markov model from a given state, as Lederer et al. (2020) do.
 
@@ -183,7 +206,11 @@ def from_state(
     check_cells(steps := check_count("steps", steps))
     idata, model = open_trace(idata), pm.modelcontext(model)
     variable, posterior = find_variable(model, var_name), read_posterior(idata)
-    posterior = posterior if posterior is None else aligned_draws(variable.owner.op, variable, model, posterior)
+    posterior = (
+        posterior
+        if posterior is None
+        else aligned_draws(variable.owner.op, variable, model, posterior)
+    )
     bound = BoundModel(model, posterior, (), keep_observed=True)
     matrices, _, emission = variable.owner.inputs[:3]
     P, name = bound.lower(matrices), variable.name
@@ -193,7 +220,9 @@ def from_state(
 
     def no_covariates(value: Value, axis: int) -> None:
         if value in bound.variables:
-            raise ModelError(f"{value.name!r} varies in time. Use cr.from_pymc with steps= and data= instead.")
+            raise ModelError(
+                f"{value.name!r} varies in time. Use cr.from_pymc with steps= and data= instead."
+            )
 
     ahead, start = Continuation(steps + 1, no_covariates), constant(np.full(batch, float(state)))
     ahead.owners.append(name)
@@ -203,9 +232,13 @@ def from_state(
     fresh = [v.name for v in bound.drawn(list(values.values()))]
     if fresh and posterior is not None:
         raise ModelError(
-            f"The trace has no {listing(fresh)}, so it would be drawn from its prior. Pass this model's trace."
+            f"The trace has no {listing(fresh)}, so it would be drawn from its prior. Pass this "
+            "model's trace."
         )
-    dims = ["time" if i == len(batch) else dim or f"{name}_dim_{i}" for i, dim in enumerate(bound.dims(name))]
+    dims = [
+        "time" if i == len(batch) else dim or f"{name}_dim_{i}"
+        for i, dim in enumerate(bound.dims(name))
+    ]
     labels = {dim: index for dim, index in bound.labels.items() if dim != "time"}
     outputs = {
         name: output(values[name].shape, dims, labels, emission.dtype, time_dim="time"),

@@ -1,6 +1,7 @@
 """The recursions over time, for one sequence.
 
-``log_lik`` is (time, state). ``P`` is (time, from, to), where ``P[t]`` leads into step t, or has one matrix.
+``log_lik`` is (time, state). ``P`` is (time, from, to), where ``P[t]`` leads into step t, or has
+one matrix.
 """
 
 import numpy as np
@@ -13,16 +14,27 @@ _SAFE = 1e-100
 
 
 @kernel
-def forward_backward(log_lik: Array, P: Array, first: Array) -> tuple[Array, Array, Array, Array, Array]:
+def forward_backward(
+    log_lik: Array, P: Array, first: Array
+) -> tuple[Array, Array, Array, Array, Array]:
     """Return, for a stack of sequences, the log-likelihood, its three gradients, and the filtered laws.
 
-    The gradient for ``log_lik`` is the smoothed law. ``P`` and ``first`` may have one entry for all sequences.
+    The gradient for ``log_lik`` is the smoothed law. ``P`` and ``first`` may have one entry for all
+    sequences.
     """
     n = len(log_lik)
     total, filtered, smoothed = np.empty(n), np.empty(log_lik.shape), np.zeros(log_lik.shape)
     d_P, d_first = np.zeros((n, P.shape[1], P.shape[2], P.shape[3])), np.zeros((n, first.shape[1]))
     for i in range(n):
-        arrays = (log_lik[i], P[i % len(P)], first[i % len(first)], filtered[i], smoothed[i], d_P[i], d_first[i])
+        arrays = (
+            log_lik[i],
+            P[i % len(P)],
+            first[i % len(first)],
+            filtered[i],
+            smoothed[i],
+            d_P[i],
+            d_first[i],
+        )
         total[i] = _scaled(*arrays)
         if np.isnan(total[i]):
             total[i] = _in_logs(*arrays)
@@ -31,7 +43,13 @@ def forward_backward(log_lik: Array, P: Array, first: Array) -> tuple[Array, Arr
 
 @kernel(fastmath={"contract"})
 def _scaled(
-    log_lik: Array, P: Array, first: Array, filtered: Array, smoothed: Array, d_P: Array, d_first: Array
+    log_lik: Array,
+    P: Array,
+    first: Array,
+    filtered: Array,
+    smoothed: Array,
+    d_P: Array,
+    d_first: Array,
 ) -> float:
     """Work with probabilities, which is fast. Give NaN, with the gradients untouched, where that is not safe."""
     n, k = log_lik.shape
@@ -85,7 +103,13 @@ def _scaled(
 
 @kernel
 def _in_logs(
-    log_lik: Array, P: Array, first: Array, filtered: Array, smoothed: Array, d_P: Array, d_first: Array
+    log_lik: Array,
+    P: Array,
+    first: Array,
+    filtered: Array,
+    smoothed: Array,
+    d_P: Array,
+    d_first: Array,
 ) -> float:
     """Do the same with logarithms, for structural zeros and outliers. The gradient at a zero is 0."""
     n, k = log_lik.shape
@@ -156,7 +180,11 @@ def sample_backward(log_lik: Array, P: Array, first: Array, gumbels: Array) -> A
     for t in range(n - 1, -1, -1):
         best = -np.inf
         for i in range(k):
-            score = joint[t, i] + gumbels[t, i] + (log_P[(t + 1) % len(P), i, path[t + 1]] if t + 1 < n else 0.0)
+            score = (
+                joint[t, i]
+                + gumbels[t, i]
+                + (log_P[(t + 1) % len(P), i, path[t + 1]] if t + 1 < n else 0.0)
+            )
             if score > best:
                 best, path[t] = score, i
     return path

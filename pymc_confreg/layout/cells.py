@@ -26,16 +26,22 @@ def check_cells(count: int) -> None:
 
 
 def output(
-    shape: Sequence[int], dims: Sequence[str], coords: Mapping[str, Any], dtype: Any = float, **attrs: Any
+    shape: Sequence[int],
+    dims: Sequence[str],
+    coords: Mapping[str, Any],
+    dtype: Any = float,
+    **attrs: Any,
 ) -> xr.DataArray:
     """Describe one output of a simulator. Dimensions without labels are numbered from 0."""
     check_cells(math.prod(shape))
     if len(dims) != len(shape) or len(set(dims)) < len(dims) or "sample" in dims:
         raise ConfregError(
-            f"A trajectory of shape {tuple(shape)} needs {len(shape)} distinct dims, none of them 'sample'; "
-            f"got {tuple(dims)}."
+            f"A trajectory of shape {tuple(shape)} needs {len(shape)} distinct dims, none of them "
+            f"'sample'; got {tuple(dims)}."
         )
-    labels = {dim: as_index(coords.get(dim, range(size))) for dim, size in zip(dims, shape, strict=True)}
+    labels = {
+        dim: as_index(coords.get(dim, range(size))) for dim, size in zip(dims, shape, strict=True)
+    }
     for dim, size in zip(dims, shape, strict=True):
         if len(labels[dim]) != size or not size:
             raise ConfregError(
@@ -51,8 +57,8 @@ class Layout:
     Parameters
     ----------
     outputs : Dataset
-        One trajectory, for its labels and types. A variable's attrs may give ``time_dim``, and ``n_states``
-        if its values are unordered states.
+        One trajectory, for its labels and types. A variable's attrs may give ``time_dim``, and
+        ``n_states`` if its values are unordered states.
     by : sequence of str
         Dimensions whose groups each get a guarantee of their own.
     """
@@ -119,14 +125,18 @@ class Layout:
     def step(self) -> Array:
         """Each cell's position in time."""
         times = {name: self.time_dim(name) for name in self.names}
-        return np.concatenate([self._number(name, [dim] if dim else []) for name, dim in times.items()])
+        return np.concatenate(
+            [self._number(name, [dim] if dim else []) for name, dim in times.items()]
+        )
 
     @cached_property
     def track(self) -> Array:
         """Each cell's scalar series: the cells of a track differ only in time."""
         tracks, count = [], 0
         for name in self.names:
-            number = self._number(name, [dim for dim in self.dims(name) if dim != self.time_dim(name)])
+            number = self._number(
+                name, [dim for dim in self.dims(name) if dim != self.time_dim(name)]
+            )
             tracks.append(number + count)
             count += number.max() + 1
         return np.concatenate(tracks)
@@ -145,21 +155,28 @@ class Layout:
     @cached_property
     def n_states(self) -> Array:
         """Each cell's number of unordered states; 0 for a quantity."""
-        return self.per_variable([self.outputs[name].attrs.get("n_states", 0) for name in self.names])
+        return self.per_variable(
+            [self.outputs[name].attrs.get("n_states", 0) for name in self.names]
+        )
 
     def select(self, names: Sequence[str]) -> "Layout":
         """Keep some variables."""
         unknown = [name for name in names if name not in self.names]
         if unknown or not names:
             raise ConfregError(
-                f"var_names has {listing(unknown)}, which is not simulated. Choose from {listing(self.names)}."
+                f"var_names has {listing(unknown)}, which is not simulated. Choose from "
+                f"{listing(self.names)}."
             )
         return Layout(self.outputs[list(names)], self.by)
 
     def matrix(self, block: Mapping[str, Array]) -> Array:
         """Turn arrays shaped (trajectory, ...) into one matrix; no copy if trajectories are innermost."""
-        parts = [np.moveaxis(block[name], 0, -1).reshape(-1, len(block[name])) for name in self.names]
-        return np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts), dtype=float)
+        parts = [
+            np.moveaxis(block[name], 0, -1).reshape(-1, len(block[name])) for name in self.names
+        ]
+        return np.ascontiguousarray(
+            parts[0] if len(parts) == 1 else np.concatenate(parts), dtype=float
+        )
 
     def dataset(self, values: Array, *leading: str) -> xr.Dataset:
         """Label an array shaped (cell, ...); its further axes become the ``leading`` dimensions."""
@@ -179,7 +196,8 @@ class Layout:
         dims = {self.time_dim(name) for name in self.names}
         if len(dims) > 1 or None in dims:
             raise ConfregError(
-                f"Exit times need one time dimension, not {listing(dims)}. Choose variables with var_names."
+                f"Exit times need one time dimension, not {listing(dims)}. Choose variables with "
+                "var_names."
             )
         return self.labels(str(dim := dims.pop())).rename(dim)
 

@@ -35,15 +35,21 @@ def positions(wanted: pd.Index, available: pd.Index, dim: str) -> Array:
         raise ConfregError(f"The labels of {dim!r} repeat ({listing(repeated)}). Give each once.")
     if _is_dated(wanted) and wanted.dtype.kind != "m" and available.inferred_type == "string":
         available = pd.DatetimeIndex(pd.to_datetime(available, errors="coerce", format="mixed"))
-    if all(isinstance(index, pd.DatetimeIndex) for index in (wanted, available)) and (wanted.tz is None) != (
-        available.tz is None
-    ):
-        raise ConfregError(f"Only one side's dates of {dim!r} have a time zone. Use tz_localize to make them alike.")
+    if all(isinstance(index, pd.DatetimeIndex) for index in (wanted, available)) and (
+        wanted.tz is None
+    ) != (available.tz is None):
+        raise ConfregError(
+            f"Only one side's dates of {dim!r} have a time zone. Use tz_localize to make them "
+            "alike."
+        )
     if isinstance(wanted, pd.PeriodIndex) and isinstance(available, pd.DatetimeIndex):
         return positions(wanted, available.to_period(wanted.freq), dim)
     if isinstance(wanted, pd.DatetimeIndex) and isinstance(available, pd.PeriodIndex):
         wanted = wanted.to_period(available.freq)
-    if "f" in (wanted.dtype.kind, available.dtype.kind) and {wanted.dtype.kind, available.dtype.kind} <= {*"iuf"}:
+    if "f" in (wanted.dtype.kind, available.dtype.kind) and {
+        wanted.dtype.kind,
+        available.dtype.kind,
+    } <= {*"iuf"}:
         # 0.1 * 3 and 0.3 are one label, as are a float32 and its float64.
         order = np.argsort(available.to_numpy())
         ordered = pd.Index(available.to_numpy(dtype=float)[order])
@@ -60,17 +66,22 @@ def continue_labels(past: pd.Index, steps: int, dim: str) -> pd.Index:
             f"The labels of {dim!r} run backwards, so the end of the series is its oldest point. "
             "Sort the data by time and fit again."
         )
-    if isinstance(past, pd.DatetimeIndex) and (frequency := pd.DatetimeIndex(past, freq="infer").freq):
+    if isinstance(past, pd.DatetimeIndex) and (
+        frequency := pd.DatetimeIndex(past, freq="infer").freq
+    ):
         return pd.date_range(past[-1], periods=steps + 1, freq=frequency)[1:]
     if isinstance(past, pd.PeriodIndex) or past.dtype.kind in "iufmM":
-        numbers = past.asi8 if hasattr(past, "asi8") and past.dtype.kind not in "iuf" else past.to_numpy()
+        numbers = (
+            past.asi8 if hasattr(past, "asi8") and past.dtype.kind not in "iuf" else past.to_numpy()
+        )
         gaps = np.diff(numbers) if len(past) > 1 else np.ones(1, dtype=int)
         if gaps[0] > 0 and np.allclose(gaps, gaps[0], rtol=1e-4 * (past.dtype.kind == "f"), atol=0):
             gap = past[-1] - past[-2] if len(past) > 1 else 1
             return as_index([past[-1] + k * gap for k in range(1, steps + 1)])
     raise ModelError(
         f"The labels of {dim!r} are not evenly spaced numbers, dates or periods (they end "
-        f"{listing(past[-3:])}), so the next ones are unknown. Pass coords={{{dim!r}: <{steps} future labels>}}."
+        f"{listing(past[-3:])}), so the next ones are unknown. Pass coords={{{dim!r}: <{steps} "
+        "future labels>}."
     )
 
 
@@ -97,8 +108,12 @@ def from_long_form(series: pd.Series) -> xr.DataArray:
     """Make a dimension of each level of a MultiIndex. Text labels keep their order; an unnamed level counts paths."""
     if not series.index.is_unique:
         repeated = series.index[series.index.duplicated()]
-        raise ConfregError(f"The labels of the Series repeat ({listing(repeated)}). Give each once.")
+        raise ConfregError(
+            f"The labels of the Series repeat ({listing(repeated)}). Give each once."
+        )
     spare = ("sample" if i == 0 else f"sample_{i}" for i in range(series.index.nlevels))
     series = series.rename_axis([name or next(spare) for name in series.index.names])
     levels = {name: series.index.unique(name) for name in series.index.names}
-    return series.to_xarray().reindex({name: seen for name, seen in levels.items() if seen.inferred_type == "string"})
+    return series.to_xarray().reindex(
+        {name: seen for name, seen in levels.items() if seen.inferred_type == "string"}
+    )

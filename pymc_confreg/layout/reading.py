@@ -21,16 +21,29 @@ def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array
     given = _by_variable(layout, paths)
     absent = [name for name in layout.names if name not in given]
     if absent and (not partial or len(absent) == len(layout.names)):
-        raise ConfregError(f"The paths lack {listing(absent)}. Pass a Dataset or mapping with {listing(layout.names)}.")
+        raise ConfregError(
+            f"The paths lack {listing(absent)}. Pass a Dataset or mapping with "
+            f"{listing(layout.names)}."
+        )
     names = [name for name in layout.names if name in given]
-    arrays = [_align(layout, name, _label(layout, name, given[name], partial), partial) for name in names]
-    corners = [a.isel(dict.fromkeys(layout.dims(n), 0), drop=True) for n, a in zip(names, arrays, strict=True)]
+    arrays = [
+        _align(layout, name, _label(layout, name, given[name], partial), partial) for name in names
+    ]
+    corners = [
+        a.isel(dict.fromkeys(layout.dims(n), 0), drop=True)
+        for n, a in zip(names, arrays, strict=True)
+    ]
     counter = xr.broadcast(*xr.align(*corners, join="exact"))[0]
-    values = np.full((layout.size, counter.size), np.nan) if absent else np.empty((layout.size, counter.size))
+    values = (
+        np.full((layout.size, counter.size), np.nan)
+        if absent
+        else np.empty((layout.size, counter.size))
+    )
     for name, array in zip(names, arrays, strict=True):
         ordered = array.broadcast_like(counter).transpose(*layout.dims(name), *counter.dims)
         table = ordered.values.reshape(-1, counter.size)
-        # This is usually a transposition, which is several times faster in pieces that fit the cache.
+        # This is usually a transposition, which is several times faster in pieces that fit the
+        # cache.
         for start in range(0, counter.size, 512):
             values[layout.rows[name], start : start + 512] = table[:, start : start + 512]
     if partial and np.isnan(values).all(axis=0).any():
@@ -46,11 +59,15 @@ def read_limits(layout: Layout, limits: Any, default: float, what: str) -> Array
     cells = np.full(layout.size, default)
     if limits is None:
         return cells
-    is_named = isinstance(limits, Mapping | pd.DataFrame) and any(name in layout.names for name in limits)
+    is_named = isinstance(limits, Mapping | pd.DataFrame) and any(
+        name in layout.names for name in limits
+    )
     if isinstance(limits, Mapping) or is_named:
         unknown = [name for name in limits if name not in layout.names]
         if unknown:
-            raise ConfregError(f"{what} names {listing(unknown)}, but the variables are {listing(layout.names)}.")
+            raise ConfregError(
+                f"{what} names {listing(unknown)}, but the variables are {listing(layout.names)}."
+            )
     else:
         limits = dict.fromkeys(layout.names, limits)
     for name in limits:
@@ -70,9 +87,12 @@ def _limit(layout: Layout, name: str, limit: Any, what: str) -> Array:
         fitting = [dim for dim, size in zip(dims, shape, strict=True) if limit.shape == (size,)]
         if len(fitting) > 1:
             raise ConfregError(
-                f"{what} for {name!r} could run along any of {listing(fitting)}. Pass a DataArray with dims."
+                f"{what} for {name!r} could run along any of {listing(fitting)}. Pass a DataArray "
+                "with dims."
             )
-        whole = limit.ndim == len(shape) and all(a in (1, b) for a, b in zip(limit.shape, shape, strict=True))
+        whole = limit.ndim == len(shape) and all(
+            a in (1, b) for a, b in zip(limit.shape, shape, strict=True)
+        )
         if limit.ndim == 0 or (whole and limit.shape != (1,)) or limit.shape == shape:
             return np.broadcast_to(limit, shape)
         if not fitting:
@@ -82,8 +102,15 @@ def _limit(layout: Layout, name: str, limit: Any, what: str) -> Array:
             )
         limit = xr.DataArray(limit, dims=fitting)
     if not set(limit.dims) <= set(dims):
-        raise ConfregError(f"{what} has dims {listing(limit.dims)}, but {name!r} has {listing(dims)}. Rename them.")
-    return _align(layout, name, limit, False).broadcast_like(layout.outputs[name]).transpose(*dims).values
+        raise ConfregError(
+            f"{what} has dims {listing(limit.dims)}, but {name!r} has {listing(dims)}. Rename them."
+        )
+    return (
+        _align(layout, name, limit, False)
+        .broadcast_like(layout.outputs[name])
+        .transpose(*dims)
+        .values
+    )
 
 
 def _by_variable(layout: Layout, paths: Any) -> Mapping[Any, Any]:
@@ -104,18 +131,26 @@ def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
     if isinstance(path, pd.Series | pd.DataFrame):
         given, path = path.size, _from_pandas(layout, name, path)
         if path.size > given and not partial:
-            raise ConfregError(f"{name!r} lacks {path.size - given:,} rows. Give every label, or pass partial=True.")
+            raise ConfregError(
+                f"{name!r} lacks {path.size - given:,} rows. Give every label, or pass "
+                "partial=True."
+            )
     if isinstance(path, xr.DataArray):
-        path = path.expand_dims([dim for dim in dims if dim in path.coords and dim not in path.dims])
+        path = path.expand_dims(
+            [dim for dim in dims if dim in path.coords and dim not in path.dims]
+        )
         if not set(dims) <= set(path.dims):
-            raise ConfregError(f"{name!r} needs dims {listing(dims)}; it has {listing(path.dims)}. Rename them.")
+            raise ConfregError(
+                f"{name!r} needs dims {listing(dims)}; it has {listing(path.dims)}. Rename them."
+            )
         return path
     values = as_floats(path)
     extra = values.ndim - len(dims)
     if extra < 0 or (not partial and values.shape[extra:] != shape):
         raise ConfregError(
-            f"A trajectory of {name!r} has shape {shape}, along {listing(dims)}; got {values.shape}. "
-            "Put any axes that count trajectories first, or pass partial=True for the first steps alone."
+            f"A trajectory of {name!r} has shape {shape}, along {listing(dims)}; got "
+            f"{values.shape}. Put any axes that count trajectories first, or pass partial=True "
+            "for the first steps alone."
         )
     counting = ["sample"] if extra == 1 else [f"sample_{i}" for i in range(extra)]
     return xr.DataArray(values, dims=[*counting, *dims])
@@ -124,20 +159,37 @@ def _label(layout: Layout, name: str, path: Any, partial: bool) -> xr.DataArray:
 def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> xr.DataArray:
     """Give each axis the dimension that has its name or its labels."""
     free = sorted(layout.dims(name), key=lambda dim: dim != layout.time_dim(name))
-    if table.ndim == 1 and table.index.nlevels > 1 and not any(table.index[0] in {*layout.labels(d)} for d in free):
-        return from_long_form(table) if {*free} <= {*table.index.names} else _from_pandas(layout, name, table.unstack())
+    if (
+        table.ndim == 1
+        and table.index.nlevels > 1
+        and not any(table.index[0] in {*layout.labels(d)} for d in free)
+    ):
+        return (
+            from_long_form(table)
+            if {*free} <= {*table.index.names}
+            else _from_pandas(layout, name, table.unstack())
+        )
     axes = [as_index(axis) for axis in table.axes]
     dims: list[Any] = [axis.name if axis.name in free else None for axis in table.axes]
     # pandas' own numbering, 0, 1, 2, ..., is no label.
-    numbered = [isinstance(a, pd.RangeIndex) and a.name is None and (a.start, a.step) == (0, 1) for a in axes]
+    numbered = [
+        isinstance(a, pd.RangeIndex) and a.name is None and (a.start, a.step) == (0, 1)
+        for a in axes
+    ]
     for i, axis in enumerate(axes):
         if dims[i] is None and not numbered[i]:
-            matches = (d for d in free if d not in dims and (positions(layout.labels(d), axis, d) >= 0).any())
+            matches = (
+                d
+                for d in free
+                if d not in dims and (positions(layout.labels(d), axis, d) >= 0).any()
+            )
             dims[i] = next(matches, None)
     if table.ndim > len(free) > 0 and dims == [None, None]:
         fitting = [i for i, axis in enumerate(axes) if len(axis) == len(layout.labels(free[0]))]
         if len(fitting) != 1:
-            raise ConfregError(f"Cannot tell which axis of the table is {free[0]!r}. Give that axis its name.")
+            raise ConfregError(
+                f"Cannot tell which axis of the table is {free[0]!r}. Give that axis its name."
+            )
         dims[fitting[0]] = free[0]
     left = iter([dim for dim in free if dim not in dims] + ["sample", "sample_1"])
     dims = [dim or next(left) for dim in dims]
@@ -153,15 +205,22 @@ def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.
         if dim in array.indexes:
             found = positions(wanted, as_index(array.indexes[dim]), dim)
             if partial and (found < 0).any():
-                _refuse_near_misses(wanted, as_index(array.indexes[dim]), found, dim, dim == layout.time_dim(name))
-        elif size == len(wanted) or (partial and size < len(wanted) and dim == layout.time_dim(name)):
+                _refuse_near_misses(
+                    wanted, as_index(array.indexes[dim]), found, dim, dim == layout.time_dim(name)
+                )
+        elif size == len(wanted) or (
+            partial and size < len(wanted) and dim == layout.time_dim(name)
+        ):
             found = np.where(np.arange(len(wanted)) < size, np.arange(len(wanted)), -1)
         else:
-            raise ConfregError(f"{name!r} needs {len(wanted)} values along {dim!r}; got {size}. Label or trim them.")
+            raise ConfregError(
+                f"{name!r} needs {len(wanted)} values along {dim!r}; got {size}. Label or trim "
+                "them."
+            )
         if not size or (not partial and (found < 0).any()):
             raise ConfregError(
-                f"{name!r} lacks the labels {listing(wanted[found < 0])} of {dim!r}. Give every label, or, "
-                "to check a trajectory that is still arriving, pass partial=True."
+                f"{name!r} lacks the labels {listing(wanted[found < 0])} of {dim!r}. Give every "
+                "label, or, to check a trajectory that is still arriving, pass partial=True."
             )
         is_in_order = np.array_equal(found, np.arange(size))
         array = (array if is_in_order else array.isel({dim: found})).drop_vars(dim, errors="ignore")
@@ -169,11 +228,14 @@ def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.
     return array
 
 
-def _refuse_near_misses(wanted: pd.Index, given: pd.Index, found: Array, dim: str, is_time: bool) -> None:
+def _refuse_near_misses(
+    wanted: pd.Index, given: pd.Index, found: Array, dim: str, is_time: bool
+) -> None:
     """Refuse values that would go unchecked because their label is misspelt, or is between two times."""
     strays = given.delete(found[found >= 0])
     if is_time and wanted.dtype.kind == given.dtype.kind and wanted.dtype.kind in "iufmM":
-        # Times outside the horizon are harmless, and so are extra ones while none is lacking so far.
+        # Times outside the horizon are harmless, and so are extra ones while none is lacking so
+        # far.
         lacking = wanted[(found < 0) & (wanted <= given.max())]
         strays = strays[(strays >= wanted.min()) & (strays <= wanted.max()) & bool(len(lacking))]
     elif is_time:

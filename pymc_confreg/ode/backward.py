@@ -1,7 +1,8 @@
 """The backward pass: the smoother's moments, or one joint sample, at the output times.
 
-After a step's reflections, its (ξ, ω) are (innovation, the next ξ, and m values that nothing later depends on).
-Going back is therefore undoing the reflections, with those m values drawn or set to zero.
+After a step's reflections, its (ξ, ω) are (innovation, the next ξ, and m values that nothing later
+depends on). Going back is therefore undoing the reflections, with those m values drawn or set to
+zero.
 """
 
 import numpy as np
@@ -13,7 +14,13 @@ from pymc_confreg.ode.lanes import WIDTH, full, get, put, sqrt, where_positive
 
 @kernel
 def _output_rows(
-    record: Record, k: int, series: Array, theta: Array, polynomials: Array, rows: Array, base: Array
+    record: Record,
+    k: int,
+    series: Array,
+    theta: Array,
+    polynomials: Array,
+    rows: Array,
+    base: Array,
 ) -> None:
     """Write y, at the share ``theta`` of step k, as ``base + rows · (ξ, ω, the further noise terms)``."""
     mean = record.mean[k]
@@ -25,7 +32,11 @@ def _output_rows(
     put(polynomials, 0, 1.0)
     put(polynomials, 1, x)
     for i in range(2, len(polynomials)):
-        put(polynomials, i, (2 - 1 / i) * x * get(polynomials, i - 1) - (1 - 1 / i) * get(polynomials, i - 2))
+        put(
+            polynomials,
+            i,
+            (2 - 1 / i) * x * get(polynomials, i - 1) - (1 - 1 / i) * get(polynomials, i - 2),
+        )
     reach = sqrt(h)
     for _ in range(order):
         reach *= h
@@ -35,20 +46,34 @@ def _output_rows(
             effect += series[term, i] * get(polynomials, i)
         for a in range(d):
             for b in range(d):
-                put(rows, (a, m + term * d + b), effect * reach * get(noise_sd, a) if a == b else full(0.0))
+                put(
+                    rows,
+                    (a, m + term * d + b),
+                    effect * reach * get(noise_sd, a) if a == b else full(0.0),
+                )
     for a in range(d):
         weight, total = full(1.0), full(0.0)
         for r in range(a, n, d):
             total += weight * get(mean, r)
             for j in range(m):
-                put(rows, (a, j), weight * get(root, (r, j)) + (get(rows, (a, j)) if r > a else full(0.0)))
+                put(
+                    rows,
+                    (a, j),
+                    weight * get(root, (r, j)) + (get(rows, (a, j)) if r > a else full(0.0)),
+                )
             weight *= get(theta, 0) * h * (1 / (r // d + 1))
         put(base, a, total)
 
 
 @kernel
 def _covariance(
-    rows: Array, count: int, width: int, reflections: Array, spread: Array, scratch: Array, result: Array
+    rows: Array,
+    count: int,
+    width: int,
+    reflections: Array,
+    spread: Array,
+    scratch: Array,
+    result: Array,
 ) -> None:
     """Find the covariance of some rows, given that of the next ξ. The rows are overwritten."""
     n, m = len(reflections), len(spread)
@@ -101,12 +126,18 @@ def _go_back(
             put(noise, (0, i), get(record.innovation, (k, i)) if i < d else get(xi, i - d))
         for j in range(n, width):
             for lane in range(WIDTH):
-                noise[0, j, lane] = scale[lane] * rng.standard_normal() if is_sample and span[1, lane] > 0 else 0.0
+                noise[0, j, lane] = (
+                    scale[lane] * rng.standard_normal() if is_sample and span[1, lane] > 0 else 0.0
+                )
         for i in range(n - 1, -1, -1):
             reflect(noise, 0, reflections, i)
         while True:
             for lane in range(WIDTH):
-                due[lane] = span[1, lane] > 0 and waiting[lane] >= 0 and times[waiting[lane]] > span[0, lane]
+                due[lane] = (
+                    span[1, lane] > 0
+                    and waiting[lane] >= 0
+                    and times[waiting[lane]] > span[0, lane]
+                )
                 theta[0, lane] = (times[waiting[lane]] - span[0, lane]) / span[1, lane]
             if not due.any():
                 break
@@ -122,7 +153,9 @@ def _go_back(
                 for a in range(d if due[lane] else 0):
                     values[waiting[lane], a, lane] = base[a, lane]
                     for b in range(0 if is_sample else d):
-                        covariances[waiting[lane], a, b, lane] = scale[lane] ** 2 * result[a, b, lane]
+                        covariances[waiting[lane], a, b, lane] = (
+                            scale[lane] ** 2 * result[a, b, lane]
+                        )
                 waiting[lane] -= due[lane]
         for i in range(m):
             put(xi, i, where_positive(get(span, 1), get(noise, (0, i)), get(xi, i)))
@@ -133,7 +166,11 @@ def _go_back(
             _covariance(rows, m, n + m, reflections, spread, scratch, result)
             for i in range(m):
                 for j in range(m):
-                    put(spread, (i, j), where_positive(get(span, 1), get(result, (i, j)), get(spread, (i, j))))
+                    put(
+                        spread,
+                        (i, j),
+                        where_positive(get(span, 1), get(result, (i, j)), get(spread, (i, j))),
+                    )
 
 
 @kernel
@@ -155,7 +192,9 @@ def solve_lanes(
     record = new_record(expected, order, d)
     for tile in range(len(taylor)):
         while True:
-            steps, scale = run_filter(field, taylor[tile], parameters[tile], at_end, settings, record)
+            steps, scale = run_filter(
+                field, taylor[tile], parameters[tile], at_end, settings, record
+            )
             if steps >= 0:
                 break
             record = new_record(min(4 * len(record.span), settings.max_steps), order, d)

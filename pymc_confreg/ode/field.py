@@ -16,7 +16,13 @@ from pytensor.graph.traversal import graph_inputs
 from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.compilation.graph import Program, Value, constant, join, placeholder
 from pymc_confreg.compilation.lowering import Lowering
-from pymc_confreg.compilation.scalar import NotUnrollableError, c_function, compile_step, define, unroll
+from pymc_confreg.compilation.scalar import (
+    NotUnrollableError,
+    c_function,
+    compile_step,
+    define,
+    unroll,
+)
 from pymc_confreg.errors import ConfregError, LimitError, ModelError, listing
 from pymc_confreg.simulators.compiled import as_tensor
 from pymc_confreg.simulators.function import Parameters
@@ -31,15 +37,24 @@ def read_times(times: Any, t0: Any) -> tuple[Array, float]:
     """Check output times, and find the start."""
     if np.asarray(times).dtype.kind not in "iuf":
         raise ConfregError(
-            "times must be numbers in the ODE's unit of time. Convert dates, as with (dates - dates[0]).days."
+            "times must be numbers in the ODE's unit of time. Convert dates, as with (dates - "
+            "dates[0]).days."
         )
     times = np.array(as_floats(times))
-    if times.ndim != 1 or not len(times) or not np.isfinite(times).all() or (np.diff(times) < 0).any():
-        raise ConfregError("times must be a rising sequence of finite numbers. Sort them, and drop any NaN.")
+    if (
+        times.ndim != 1
+        or not len(times)
+        or not np.isfinite(times).all()
+        or (np.diff(times) < 0).any()
+    ):
+        raise ConfregError(
+            "times must be a rising sequence of finite numbers. Sort them, and drop any NaN."
+        )
     t0 = times[0] if t0 is None else t0
     if not times[0] >= t0 > -np.inf:
         raise ConfregError(
-            f"times start at {times[0]}, before t0 = {t0}, where y0 holds. Pass later times, or an earlier t0."
+            f"times start at {times[0]}, before t0 = {t0}, where y0 holds. Pass later times, or "
+            "an earlier t0."
         )
     return times, float(t0)
 
@@ -48,68 +63,106 @@ def _check_argument_order(f: Callable[..., Any]) -> None:
     """Refuse ``solve_ivp``'s order, which with one state would run and solve another equation."""
     names = list(inspect.signature(f).parameters)
     if names[:1] in (["t"], ["time"]) and names[1:2] in (["y"], ["x"], ["u"], ["z"], ["state"]):
-        raise ModelError(f"f takes ({', '.join(names)}), but is called as f(y, t, p). Put the state first.")
+        raise ModelError(
+            f"f takes ({', '.join(names)}), but is called as f(y, t, p). Put the state first."
+        )
 
 
 class Field:
     """Traces ``f`` once. ``shape_of(name)`` gives the shape of a parameter that it asks for."""
 
     def __init__(
-        self, f: Callable[..., Any], y_shape: tuple[int, ...], names: list[str], shape_of: Callable[[str], Any]
+        self,
+        f: Callable[..., Any],
+        y_shape: tuple[int, ...],
+        names: list[str],
+        shape_of: Callable[[str], Any],
     ) -> None:
         if len(y_shape) > 1 or y_shape == (0,):
             raise ConfregError(
-                f"y0 must be a number or a vector; it has shape {y_shape}. Flatten it, and reshape inside f."
+                f"y0 must be a number or a vector; it has shape {y_shape}. Flatten it, and "
+                "reshape inside f."
             )
         _check_argument_order(f)
         self.d = int(np.prod(y_shape))
         if self.d > MAX_DIMENSION:
             raise LimitError(f"An ODE may have up to {MAX_DIMENSION} states; this has {self.d}.")
         self.y, self.t = pt.tensor(shape=(self.d,), dtype="float64"), pt.dscalar()
-        p = Parameters(names, lambda name: pt.tensor(shape=shape_of(name), dtype="float64"), "params or the trace")
+        p = Parameters(
+            names,
+            lambda name: pt.tensor(shape=shape_of(name), dtype="float64"),
+            "params or the trace",
+        )
         try:
             rate = as_tensor(f(self.y, self.t, p)).astype("float64").flatten()
         except (TypeError, IndexError) as error:
-            raise ModelError(f"f(y, t, p) must be written in PyTensor, with pt.where for if: {error}") from error
+            raise ModelError(
+                f"f(y, t, p) must be written in PyTensor, with pt.where for if: {error}"
+            ) from error
         self.names, self.parameters = list(p.used), list(p.used.values())
         self.inputs = [self.y, self.t, *self.parameters]
         self.sizes = [int(np.prod(variable.type.shape)) for variable in self.inputs]
-        if strays := [v for v in graph_inputs([rate]) if v not in self.inputs and not isinstance(v, Constant)]:
+        if strays := [
+            v for v in graph_inputs([rate]) if v not in self.inputs and not isinstance(v, Constant)
+        ]:
             named = listing([v.name for v in strays if v.name] or ["a random variable"])
             raise ModelError(f"f uses {named} directly. Pass it in params, and read it as p[name].")
         given = Lowering(self._placeholders())(rate).shape
         if given != (self.d,):
-            raise ModelError(f"f must return {self.d} rates, one for each state; it returned {given[0]}.")
+            raise ModelError(
+                f"f must return {self.d} rates, one for each state; it returned {given[0]}."
+            )
         self.rate = pt.specify_shape(rate, (self.d,))
 
     def _placeholders(self) -> dict[Variable, Value]:
-        return {variable: placeholder(np.ones((*variable.type.shape, 1))) for variable in self.inputs}
+        return {
+            variable: placeholder(np.ones((*variable.type.shape, 1))) for variable in self.inputs
+        }
 
-    def _along(self, value: Variable, inputs: list[Variable], directions: list[Variable]) -> Variable:
+    def _along(
+        self, value: Variable, inputs: list[Variable], directions: list[Variable]
+    ) -> Variable:
         """Differentiate in a direction."""
-        # Through one vector: given several inputs, PyTensor 3.4's pushforward silently drops terms, as in (a − b x) y.
-        point, direction = (pt.concatenate([v.flatten() for v in variables]) for variables in (inputs, directions))
-        vector = pt.tensor(shape=(sum(int(np.prod(v.type.shape)) for v in inputs),), dtype="float64")
+        # Through one vector: given several inputs, PyTensor 3.4's pushforward silently drops terms,
+        # as in (a − b x) y.
+        point, direction = (
+            pt.concatenate([v.flatten() for v in variables]) for variables in (inputs, directions)
+        )
+        vector = pt.tensor(
+            shape=(sum(int(np.prod(v.type.shape)) for v in inputs),), dtype="float64"
+        )
         packed = graph_replace(value, _unpacked(vector, inputs), strict=False)
         slope = pushforward(
-            packed, vector, pt.specify_shape(direction, vector.type.shape), disconnected_outputs="ignore"
+            packed,
+            vector,
+            pt.specify_shape(direction, vector.type.shape),
+            disconnected_outputs="ignore",
         )
-        return graph_replace(slope, {vector: pt.specify_shape(point, vector.type.shape)}, strict=False)
+        return graph_replace(
+            slope, {vector: pt.specify_shape(point, vector.type.shape)}, strict=False
+        )
 
     def taylor(self, y0: Value, t0: float, parameters: list[Value], order: int) -> Value:
         """Lower the solution's derivatives at the start, shaped (order + 1, d)."""
         derivatives = [self.y, self.rate]
         direction = self.y.type()
         for _ in range(order - 1):
-            derivative = self._along(derivatives[-1], [self.y, self.t], [direction, pt.ones((), "float64")])
+            derivative = self._along(
+                derivatives[-1], [self.y, self.t], [direction, pt.ones((), "float64")]
+            )
             derivatives.append(graph_replace(derivative, {direction: self.rate}, strict=False))
-        lower = Lowering(dict(zip(self.inputs, [y0.reshape([self.d]), constant(t0), *parameters], strict=True)))
+        lower = Lowering(
+            dict(zip(self.inputs, [y0.reshape([self.d]), constant(t0), *parameters], strict=True))
+        )
         return join([lower(derivative).expand(0) for derivative in derivatives], 0)
 
-    def longest_step(self, max_step: float | None, y0: Value, parameters: list[Value], t0: float, end: float) -> float:
+    def longest_step(
+        self, max_step: float | None, y0: Value, parameters: list[Value], t0: float, end: float
+    ) -> float:
         """Return ``max_step``, or else a step too short to jump over anything that ``f`` does in time.
 
-        Error control cannot notice a dose that no step lands on, so ``f`` is scanned, at example values.
+        Error control cannot notice a dose that no step lands on, so ``f`` is scanned, at example
+        values.
         """
         if max_step is not None or end <= t0 or self.t not in graph_inputs([self.rate]):
             return float(max_step or np.inf)
@@ -145,7 +198,10 @@ class Field:
         given = self._placeholders()
         primal = Lowering(given)
         columns = [primal(self.rate)]
-        columns += [Lowering(primal.known | {v: constant(part) for v, part in unit.items()})(slope) for unit in units]
+        columns += [
+            Lowering(primal.known | {v: constant(part) for v, part in unit.items()})(slope)
+            for unit in units
+        ]
         program = Program(list(given.values()), columns)
         shapes = [value.shape for value in given.values()]
         try:
@@ -174,7 +230,9 @@ class Step:
         packed, direction = pt.dvector(), pt.dvector()
         pieces = _unpacked(packed, inputs) | _unpacked(direction, directions)
         outputs = graph_replace([rate, slope], pieces, strict=False)
-        compiled = pytensor.function([packed, direction], outputs, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
+        compiled = pytensor.function(
+            [packed, direction], outputs, mode="NUMBA", on_unused_input="ignore"
+        ).vm.jit_fn
 
         def step(work: Any) -> None:
             values, unit = np.empty(n_in), np.zeros(n_columns)

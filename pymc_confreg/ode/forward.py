@@ -1,10 +1,11 @@
 """The ODE filter (EK0 and EK1), in square-root form, for eight solves in lock-step.
 
-The state x stacks the solution and its q derivatives: n = (q + 1) d values, with x = mean + root · ξ for a standard
-normal ξ of m = n − d values. One step writes (residual, x without its first derivative) as a matrix times
-(ξ, ω), with ω the step's noise, and makes that matrix triangular by reflections. Its first d columns then give
-the update, and the next m the new root. The reflections are kept: the backward pass only has to undo them, so it
-inverts nothing, and neither pass needs a preconditioner.
+The state x stacks the solution and its q derivatives: n = (q + 1) d values, with x = mean + root ·
+ξ for a standard normal ξ of m = n − d values. One step writes (residual, x without its first
+derivative) as a matrix times (ξ, ω), with ω the step's noise, and makes that matrix triangular by
+reflections. Its first d columns then give the update, and the next m the new root. The reflections
+are kept: the backward pass only has to undo them, so it inverts nothing, and neither pass needs a
+preconditioner.
 """
 
 from typing import NamedTuple
@@ -84,7 +85,9 @@ def _triangulate(matrix: Array, diagonal: Array) -> None:
 
 
 @kernel
-def _predict(mean: Array, root: Array, powers: Array, d: int, predicted: Array, moved: Array) -> None:
+def _predict(
+    mean: Array, root: Array, powers: Array, d: int, predicted: Array, moved: Array
+) -> None:
     """Extrapolate the mean and the root by Taylor's formula; ``powers`` holds hᵏ / k!."""
     n, m = root.shape[:2]
     for r in range(n):
@@ -101,7 +104,9 @@ def _predict(mean: Array, root: Array, powers: Array, d: int, predicted: Array, 
 
 
 @kernel
-def _stack(moved: Array, jacobian: Array, at_end: Array, h: Array, noise_sd: Array, matrix: Array) -> None:
+def _stack(
+    moved: Array, jacobian: Array, at_end: Array, h: Array, noise_sd: Array, matrix: Array
+) -> None:
     """Write the rows (residual, y, y″, ...) in terms of (ξ, ω). The residual is y′ − J y."""
     (n, m), d, order = moved.shape[:2], len(noise_sd), len(at_end) - 1
     reach = sqrt(get(h, 0))
@@ -126,7 +131,13 @@ def _stack(moved: Array, jacobian: Array, at_end: Array, h: Array, noise_sd: Arr
 
 @kernel
 def _local_error(
-    matrix: Array, predicted: Array, rate: Array, mean: Array, settings: Settings, noise_sd: Array, error: Array
+    matrix: Array,
+    predicted: Array,
+    rate: Array,
+    mean: Array,
+    settings: Settings,
+    noise_sd: Array,
+    error: Array,
 ) -> None:
     """Find the squared error in units of the tolerance, and rescale this step's noise to explain its residual."""
     n, d = len(matrix), len(noise_sd)
@@ -137,11 +148,17 @@ def _local_error(
             of_residual += get(matrix, (a, j)) * get(matrix, (a, j))
             of_y += get(matrix, (d + a, j)) * get(matrix, (d + a, j))
         before, after = get(mean, a) * get(mean, a), get(predicted, a) * get(predicted, a)
-        tolerance = settings.atol + settings.rtol * sqrt(where_positive(after - before, after, before))
+        tolerance = settings.atol + settings.rtol * sqrt(
+            where_positive(after - before, after, before)
+        )
         surprise += residual * residual / of_residual
         squared += residual * residual / of_residual * of_y / (tolerance * tolerance)
     put(error, 0, squared * ((m / d) ** 2 / d))
-    scale = sqrt(surprise * (1 / d) + 1e-100) if settings.diffusion == 0 else settings.diffusion**0.5 + full(0.0)
+    scale = (
+        sqrt(surprise * (1 / d) + 1e-100)
+        if settings.diffusion == 0
+        else settings.diffusion**0.5 + full(0.0)
+    )
     for a in range(d):
         put(noise_sd, a, get(noise_sd, a) * scale)
     for r in range(n):
@@ -203,7 +220,10 @@ def _first_step(mean: Array, d: int, settings: Settings, lane: int) -> float:
     h, order = 0.01 * (settings.end - settings.t0), len(mean) // d - 1
     for a in range(d):
         top = abs(mean[order * d + a, lane])
-        h = min(h, 0.5 * ((settings.atol + settings.rtol * abs(mean[a, lane])) / top) ** (1 / (order + 1)))
+        h = min(
+            h,
+            0.5 * ((settings.atol + settings.rtol * abs(mean[a, lane])) / top) ** (1 / (order + 1)),
+        )
     return max(h, 1e-9 * (settings.end - settings.t0))
 
 
@@ -245,7 +265,9 @@ def run_filter(
             wanted[lane] = min(wanted[lane], settings.max_step) if is_adaptive else settings.dt
             reached = t[lane] + wanted[lane] if is_adaptive else settings.t0 + (k + 1) * settings.dt
             reached = (
-                settings.end if settings.end - reached < (0.1 if is_adaptive else 1e-6) * wanted[lane] else reached
+                settings.end
+                if settings.end - reached < (0.1 if is_adaptive else 1e-6) * wanted[lane]
+                else reached
             )
             work[d, lane], h[0, lane] = reached, reached - t[lane] if going[lane] else duration
             span[0, lane], span[1, lane] = t[lane], h[0, lane] * going[lane]
@@ -266,7 +288,8 @@ def run_filter(
         for lane in range(WIDTH):
             if going[lane] and is_adaptive:
                 ratio = np.sqrt(error[0, lane]) + 1e-10 if error[0, lane] < np.inf else 1e10
-                # Across a jump in f no step is short enough for the tolerance, so very short ones get slack.
+                # Across a jump in f no step is short enough for the tolerance, so very short ones
+                # get slack.
                 ratio *= 1e-4 if h[0, lane] < 1e-11 * duration else 1.0
                 if ratio <= 1:
                     growth = (previous[lane] ** 0.4 / ratio**0.7) ** (1 / (order + 1))
@@ -288,5 +311,8 @@ def run_filter(
                 going[lane], surprise[lane] = False, np.nan
     if is_adaptive:
         return k, 1 + 0 * surprise
-    # On a fixed grid one diffusion serves all steps, and its maximum-likelihood value just rescales the sds.
-    return k, np.sqrt(surprise / max(k * d, 1) if settings.diffusion == 0 else settings.diffusion + 0 * surprise)
+    # On a fixed grid one diffusion serves all steps, and its maximum-likelihood value just rescales
+    # the sds.
+    return k, np.sqrt(
+        surprise / max(k * d, 1) if settings.diffusion == 0 else settings.diffusion + 0 * surprise
+    )

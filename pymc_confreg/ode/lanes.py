@@ -1,6 +1,7 @@
 """Eight floats as one numba value, so that a kernel written for one solve does eight in lock-step.
 
-Arrays end in an axis of ``WIDTH`` lanes; ``get`` and ``put`` index all axes before it, with no bounds check.
+Arrays end in an axis of ``WIDTH`` lanes; ``get`` and ``put`` index all axes before it, with no
+bounds check.
 """
 
 import operator
@@ -49,7 +50,10 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         context.get_constant(types.intp, 0)
     ]
     array = context.make_array(kind)(context, builder, arguments[0])
-    shape = [*cgutils.unpack_tuple(builder, array.shape)[:-1], context.get_constant(types.intp, WIDTH)]
+    shape = [
+        *cgutils.unpack_tuple(builder, array.shape)[:-1],
+        context.get_constant(types.intp, WIDTH),
+    ]
     pointer = cgutils.get_item_pointer2(context, builder, array.data, shape, None, "C", index)
     return builder.bitcast(pointer, _VECTOR.as_pointer())
 
@@ -58,7 +62,9 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 def get(_: Any, array: Any, index: Any) -> Any:
     """Load the lanes at an index of a contiguous array."""
     assert array.layout == "C"
-    return _lanes(array, index), lambda c, builder, s, a: builder.load(_address(c, builder, s, a), align=8, typ=_VECTOR)
+    return _lanes(array, index), lambda c, builder, s, a: builder.load(
+        _address(c, builder, s, a), align=8, typ=_VECTOR
+    )
 
 
 @intrinsic
@@ -67,7 +73,11 @@ def put(_: Any, array: Any, index: Any, value: Any) -> Any:
     assert array.layout == "C"
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(_as_vector(builder, arguments[2]), _address(context, builder, signature, arguments), align=8)
+        builder.store(
+            _as_vector(builder, arguments[2]),
+            _address(context, builder, signature, arguments),
+            align=8,
+        )
 
     return types.void(array, index, value), generate
 
@@ -107,7 +117,9 @@ def _define(operation: Callable[..., Any], instruction: str) -> None:
     type_callable(operation)(lambda _: lambda a, b: _lanes if (a, b) in pairs else None)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return getattr(builder, instruction)(*(_as_vector(builder, a) for a in arguments), flags=["contract"])
+        return getattr(builder, instruction)(
+            *(_as_vector(builder, a) for a in arguments), flags=["contract"]
+        )
 
     for pair in pairs:
         lower_builtin(operation, *pair)(generate)

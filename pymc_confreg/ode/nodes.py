@@ -13,7 +13,14 @@ from scipy import special
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import variates
-from pymc_confreg.compilation.graph import Program, Value, ancestors, elementwise, placeholder, substitute
+from pymc_confreg.compilation.graph import (
+    Program,
+    Value,
+    ancestors,
+    elementwise,
+    placeholder,
+    substitute,
+)
 from pymc_confreg.compilation.noise import Draw, normal
 from pymc_confreg.layout.cells import output
 from pymc_confreg.ode.problem import Problem
@@ -36,7 +43,9 @@ class ByInversion(UserCode):
             shape = self.lower.definition(variable).shape
             share = self.symbol(elementwise(special.ndtr, normal(shape)))
             with contextlib.suppress(NotImplementedError):
-                return self.lower(pm.icdf(variable, pt.clip(share, 1e-16, 1 - 1e-16), warn_rvs=False))
+                return self.lower(
+                    pm.icdf(variable, pt.clip(share, 1e-16, 1 - 1e-16), warn_rvs=False)
+                )
         return None
 
 
@@ -48,24 +57,38 @@ class Nodes(Simulator):
     def __init__(self, problem: Problem, coords: Mapping[str, Any] | None) -> None:
         graph = ancestors(problem.inputs)
         draws = [value for value in graph if isinstance(value.operation, Draw)]
-        normals = {v: placeholder(v.probe) for v in draws if v.operation.sampler is variates.standard_normal}  # type: ignore[union-attr]
+        normals = {
+            v: placeholder(v.probe)
+            for v in draws
+            if v.operation.sampler is variates.standard_normal  # type: ignore[union-attr]
+        }
         parameters = [value for value in graph if isinstance(value, Parameter)]
         self.is_smooth = len(normals) == len(draws) and not parameters
         self.shapes = [value.shape for value in normals]
         self.dimension = sum(value.size for value in normals)
         self.tables = [parameter.table for parameter in parameters]
-        self.program = Program([*normals.values(), *parameters], substitute(problem.inputs, normals))
+        self.program = Program(
+            [*normals.values(), *parameters], substitute(problem.inputs, normals)
+        )
         self.filter = problem.filter
         labels, shape = problem.labels(coords), (len(problem.times), problem.d)
         labels["other_state"] = labels["state"]
         covariance = output((*shape, problem.d), ["time", "state", "other_state"], labels)
-        self.outputs = xr.Dataset({"mean": output(shape, ["time", "state"], labels), "cov": covariance})
+        self.outputs = xr.Dataset(
+            {"mean": output(shape, ["time", "state"], labels), "cov": covariance}
+        )
         self.points = np.empty((0, 0))
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Solve at some of the points."""
-        pieces = np.split(self.points[index].T, np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes]))
-        inputs = [piece.reshape(*shape, -1) for piece, shape in zip(pieces, self.shapes, strict=False)]
+        pieces = np.split(
+            self.points[index].T, np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes])
+        )
+        inputs = [
+            piece.reshape(*shape, -1) for piece, shape in zip(pieces, self.shapes, strict=False)
+        ]
         inputs += [np.moveaxis(table[index % len(table)], 0, -1) for table in self.tables]
         moments = self.filter.moments(len(index), *self.program(inputs, rng, len(index)))
-        return {name: np.moveaxis(x, -1, 0) for name, x in zip(("mean", "cov"), moments, strict=True)}
+        return {
+            name: np.moveaxis(x, -1, 0) for name, x in zip(("mean", "cov"), moments, strict=True)
+        }

@@ -46,7 +46,13 @@ class Solver:
     diffusion: float | None
 
     def __post_init__(self) -> None:
-        check_positive(dt=self.dt, max_step=self.max_step, rtol=self.rtol, atol=self.atol, diffusion=self.diffusion)
+        check_positive(
+            dt=self.dt,
+            max_step=self.max_step,
+            rtol=self.rtol,
+            atol=self.atol,
+            diffusion=self.diffusion,
+        )
         check_choice("method", self.method, ("ek1", "ek0"))
         if check_count("order", self.order) > 5:
             raise ConfregError(f"order may be 1 to 5; got {self.order}.")
@@ -74,7 +80,9 @@ class Filter(ops.Operation):
     times: Array
     random = True
 
-    def __call__(self, rng: np.random.Generator, lanes: int, taylor: Array, parameters: Array) -> Array:
+    def __call__(
+        self, rng: np.random.Generator, lanes: int, taylor: Array, parameters: Array
+    ) -> Array:
         """Draw a sample, (time, state, lane)."""
         return self._solve(rng, lanes, taylor, parameters, n_covariances=0)[0]
 
@@ -83,17 +91,37 @@ class Filter(ops.Operation):
         return self._solve(np.random.default_rng(0), lanes, taylor, parameters, len(self.times))
 
     def _solve(
-        self, rng: np.random.Generator, lanes: int, taylor: Array, parameters: Array, n_covariances: int
+        self,
+        rng: np.random.Generator,
+        lanes: int,
+        taylor: Array,
+        parameters: Array,
+        n_covariances: int,
     ) -> list[Array]:
         d, tiles = taylor.shape[1], math.ceil(lanes / WIDTH)
         index = np.minimum(np.arange(tiles * WIDTH), lanes - 1).reshape(tiles, WIDTH)
         inputs = (taylor.reshape(-1, taylor.shape[-1]), parameters)
-        tiled = [np.array(np.moveaxis(ops.spread(x, lanes)[:, index], 1, 0), float, order="C") for x in inputs]
-        results = np.empty((tiles, len(self.times), d, WIDTH)), np.zeros((tiles, n_covariances, d, d, WIDTH))
-        solve_lanes(
-            self.step.c_function.address, *tiled, *noise_tables(self.order), self.settings, self.times, rng, *results
+        tiled = [
+            np.array(np.moveaxis(ops.spread(x, lanes)[:, index], 1, 0), float, order="C")
+            for x in inputs
+        ]
+        results = (
+            np.empty((tiles, len(self.times), d, WIDTH)),
+            np.zeros((tiles, n_covariances, d, d, WIDTH)),
         )
-        return [np.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], tiles * WIDTH)[..., :lanes] for x in results]
+        solve_lanes(
+            self.step.c_function.address,
+            *tiled,
+            *noise_tables(self.order),
+            self.settings,
+            self.times,
+            rng,
+            *results,
+        )
+        return [
+            np.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], tiles * WIDTH)[..., :lanes]
+            for x in results
+        ]
 
 
 class Problem:
@@ -113,7 +141,9 @@ class Problem:
         given, order = dict(params or {}), int(solver.order)
         names = [*given, *(name for name in code.p if name not in given)]
         self.p = Parameters(
-            names, lambda name: as_tensor(given[name]) if name in given else code.p[name], "params or the trace"
+            names,
+            lambda name: as_tensor(given[name]) if name in given else code.p[name],
+            "params or the trace",
         )
         start = code.lower(as_tensor(y0(self.p) if callable(y0) else y0))
         field = Field(f, start.shape, names, lambda name: code.lower(self.p[name]).shape)

@@ -1,7 +1,7 @@
 """Mean and covariance of an ODE's solution under uncertain inputs (Yao, Tronarp and Bosch 2025).
 
-The filter solves at each node of a quadrature rule. The result is the mixture of those Gaussians: the mean of
-their covariances is the numerical part, and the covariance of their means the model's.
+The filter solves at each node of a quadrature rule. The result is the mixture of those Gaussians:
+the mean of their covariances is the numerical part, and the covariance of their means the model's.
 """
 
 from collections.abc import Callable, Mapping
@@ -51,11 +51,12 @@ def propagate(
     Parameters
     ----------
     f, y0, times, params, idata, t0
-        As for :func:`pymc_confreg.from_ode`. Distributions may be correlated, or built from one another.
+        As for :func:`pymc_confreg.from_ode`. Distributions may be correlated, or built from one
+        another.
     rule : {"auto", "cubature", "gauss-hermite", "sobol", "draws"}
-        ``"auto"`` uses all draws of a posterior. Otherwise it refines Gauss–Hermite, then Sobol, until its error
-        estimate is under ``tolerance`` or it has used 131,072 nodes. ``"cubature"`` is the paper's rule of 2d
-        nodes, which can be far off.
+        ``"auto"`` uses all draws of a posterior. Otherwise it refines Gauss–Hermite, then Sobol,
+        until its error estimate is under ``tolerance`` or it has used 131,072 nodes. ``"cubature"``
+        is the paper's rule of 2d nodes, which can be far off.
     n_nodes : int, optional
         For ``"gauss-hermite"``, per input (7); for ``"sobol"`` (4,096) and ``"draws"``, in all.
     tolerance : float
@@ -70,8 +71,9 @@ def propagate(
     Returns
     -------
     Dataset
-        ``mean`` and ``sd`` (time, state); ``cov``, and its parts ``cov_numerical`` and ``cov_model`` (time, state,
-        other_state). Its attrs give the ``rule``, ``n_nodes`` and ``error_estimate``, NaN if the rule has none.
+        ``mean`` and ``sd`` (time, state); ``cov``, and its parts ``cov_numerical`` and
+        ``cov_model`` (time, state, other_state). Its attrs give the ``rule``, ``n_nodes`` and
+        ``error_estimate``, NaN if the rule has none.
 
     Examples
     --------
@@ -83,16 +85,23 @@ def propagate(
     check_positive(tolerance=tolerance)
     check_nodes(0 if n_nodes is None else (n_nodes := check_count("n_nodes", n_nodes)))
     code = ByInversion(read_posterior(open_trace(idata)))
-    problem = Problem(code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion))
+    problem = Problem(
+        code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion)
+    )
     nodes = Nodes(problem, coords)
-    quadrature = Quadrature(nodes, Runner(cores, executor, progressbar), read_seed(random_seed), components)
+    quadrature = Quadrature(
+        nodes, Runner(cores, executor, progressbar), read_seed(random_seed), components
+    )
     rule, (mixture, error) = quadrature.run(rule, n_nodes, tolerance)
     if not np.isfinite(mixture.mean).all():
         raise ModelError(
-            "The solve fails at some values of the inputs: the solution blows up, or needs too many steps. It then has "
-            "no mean. Narrow the inputs or shorten the time, or use cr.from_ode, which counts such solves as outside."
+            "The solve fails at some values of the inputs: the solution blows up, or needs too "
+            "many steps. It then has no mean. Narrow the inputs or shorten the time, or use "
+            "cr.from_ode, which counts such solves as outside."
         )
-    return _labelled(mixture, nodes.outputs).assign_attrs(rule=rule, n_nodes=mixture.count, error_estimate=error)
+    return _labelled(mixture, nodes.outputs).assign_attrs(
+        rule=rule, n_nodes=mixture.count, error_estimate=error
+    )
 
 
 def _labelled(mixture: Mixture, outputs: xr.Dataset) -> xr.Dataset:
@@ -109,5 +118,8 @@ def _labelled(mixture: Mixture, outputs: xr.Dataset) -> xr.Dataset:
             np.moveaxis(np.concatenate(x, -1), -1, 0) for x in zip(*mixture.components, strict=True)
         )
         variables["weight"] = (("node",), weights / weights.sum())
-        variables |= {"component_mean": (("node", *vector), means), "component_cov": (("node", *matrix), covariances)}
+        variables |= {
+            "component_mean": (("node", *vector), means),
+            "component_cov": (("node", *matrix), covariances),
+        }
     return xr.Dataset(variables, outputs.coords)

@@ -39,15 +39,24 @@ class Mixture:
         offsets = means - mean[..., None]
         model = (offsets * shares) @ offsets.swapaxes(1, 2)
         return cls(
-            weights.sum(), mean, covariances @ shares, model, len(weights), [(weights, means, covariances)] * keep
+            weights.sum(),
+            mean,
+            covariances @ shares,
+            model,
+            len(weights),
+            [(weights, means, covariances)] * keep,
         )
 
     def __add__(self, other: "Mixture") -> "Mixture":
         share, gap = other.weight / (self.weight + other.weight), other.mean - self.mean
-        model = self.model + share * (other.model - self.model + (1 - share) * gap[:, :, None] * gap[:, None])
+        model = self.model + share * (
+            other.model - self.model + (1 - share) * gap[:, :, None] * gap[:, None]
+        )
         numerical = self.numerical + share * (other.numerical - self.numerical)
         totals = self.count + other.count, self.components + other.components
-        return Mixture(self.weight + other.weight, self.mean + share * gap, numerical, model, *totals)
+        return Mixture(
+            self.weight + other.weight, self.mean + share * gap, numerical, model, *totals
+        )
 
     @property
     def sd(self) -> Array:
@@ -79,7 +88,8 @@ class Quadrature:
         nodes = self.nodes
         if not nodes.is_smooth and rule not in ("auto", "draws"):
             raise ConfregError(
-                f"rule={rule!r} needs distributions that have a quantile function, and no posterior. Use rule='auto'."
+                f"rule={rule!r} needs distributions that have a quantile function, and no "
+                "posterior. Use rule='auto'."
             )
         if nodes.is_smooth and not nodes.dimension:
             return "single solve", (self.mixture(np.zeros((1, 0))), 0.0)
@@ -90,7 +100,9 @@ class Quadrature:
         if rule == "gauss-hermite":
             return rule, (self.gauss_hermite(n_nodes or 7), np.nan)
         if rule == "sobol":
-            return rule, self.sobol([1 << (((n_nodes or 4096) - 1) // _REPLICATES).bit_length()], tolerance)
+            return rule, self.sobol(
+                [1 << (((n_nodes or 4096) - 1) // _REPLICATES).bit_length()], tolerance
+            )
         if nodes.is_smooth and (found := self.refined_gauss_hermite(tolerance)):
             return "gauss-hermite", found
         sizes = [1 << power for power in range(7, (_AUTO_NODES // _REPLICATES).bit_length())]
@@ -101,14 +113,26 @@ class Quadrature:
         layout, keep, n = self.layout, self.keep, len(points) - first
         weight = np.ones(n) if weights is None else weights
         if keep and len(points) * layout.size > MAX_COMPONENT_VALUES:
-            raise LimitError("The components would take over 2 GB. Ask for fewer times or nodes, or components=False.")
+            raise LimitError(
+                "The components would take over 2 GB. Ask for fewer times or nodes, or "
+                "components=False."
+            )
 
         def reduce(values: Array, numbers: Array) -> Mixture:
-            means, covariances = (values[layout.rows[name]].reshape(*layout.shapes[name], -1) for name in layout.names)
+            means, covariances = (
+                values[layout.rows[name]].reshape(*layout.shapes[name], -1) for name in layout.names
+            )
             return Mixture.of(weight[numbers], means, covariances, keep)
 
         self.nodes.points = points
-        batch = Batch(self.nodes, layout, read_seed(self.seeds), Purpose.SIMULATE, n, np.arange(first, len(points)))
+        batch = Batch(
+            self.nodes,
+            layout,
+            read_seed(self.seeds),
+            Purpose.SIMULATE,
+            n,
+            np.arange(first, len(points)),
+        )
         with self.runner.map(batch, reduce) as blocks:
             return sum(blocks, next(blocks))
 
@@ -129,7 +153,9 @@ class Quadrature:
     def refined_gauss_hermite(self, tolerance: float) -> Estimate | None:
         """Refine until two changes in a row are small; None if that does not happen soon."""
         previous, errors = None, [np.inf]
-        for per_axis in itertools.takewhile(lambda n: n**self.nodes.dimension <= 4000, (3, 4, 6, 9, 14, 21, 32)):
+        for per_axis in itertools.takewhile(
+            lambda n: n**self.nodes.dimension <= 4000, (3, 4, 6, 9, 14, 21, 32)
+        ):
             current = self.gauss_hermite(per_axis)
             errors.append(np.abs(current.relative(previous)).max() if previous else np.inf)
             if errors[-1] < tolerance / 2 and errors[-2] < 5 * tolerance:
@@ -146,7 +172,10 @@ class Quadrature:
         engines = [qmc.Sobol(max(dimension, 1), rng=rng) for rng in self.seeds.spawn(_REPLICATES)]
         for size in sizes:
             more = [
-                self.mixture(special.ndtri(e.random(size - e.num_generated) + 2.0**-31)[:, :dimension]) for e in engines
+                self.mixture(
+                    special.ndtri(e.random(size - e.num_generated) + 2.0**-31)[:, :dimension]
+                )
+                for e in engines
             ]
             parts = [a + b for a, b in zip(parts, more, strict=True)] if parts else more
             total, error = _pooled(parts)
@@ -160,22 +189,29 @@ class Quadrature:
         total = len(tables[0]) if tables else 4096
         n = n_nodes or total
         if n < total:
-            self.nodes.tables = [table[np.linspace(0, total - 1, n).astype(int)] for table in tables]
+            self.nodes.tables = [
+                table[np.linspace(0, total - 1, n).astype(int)] for table in tables
+            ]
         points = self.seeds.normal(size=(n, self.nodes.dimension))
         ends = np.unique(np.linspace(0, n, _REPLICATES + 1).astype(int))
-        return _pooled([self.mixture(points[:stop], first=start) for start, stop in itertools.pairwise(ends)])
+        return _pooled(
+            [self.mixture(points[:stop], first=start) for start, stop in itertools.pairwise(ends)]
+        )
 
 
 def _pooled(parts: list[Mixture]) -> Estimate:
     total = sum(parts[1:], parts[0])
     if len(parts) < 2:
         return total, np.nan
-    return total, 2 * float(np.std([total.relative(part) for part in parts], axis=0, ddof=1).max()) / len(parts) ** 0.5
+    return total, 2 * float(
+        np.std([total.relative(part) for part in parts], axis=0, ddof=1).max()
+    ) / len(parts) ** 0.5
 
 
 def check_nodes(count: int) -> None:
     """Refuse a rule past the stated limit."""
     if count > MAX_NODES:
         raise LimitError(
-            f"That rule has {count:,} nodes; the limit is {MAX_NODES:,}. Lower n_nodes, or use rule='sobol'."
+            f"That rule has {count:,} nodes; the limit is {MAX_NODES:,}. Lower n_nodes, or use "
+            "rule='sobol'."
         )

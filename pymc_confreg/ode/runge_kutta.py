@@ -16,7 +16,8 @@ _jit = numba.njit(error_model="numpy", fastmath={"contract"})
 def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
     """Make ``solve(y0, parameters, t0, times, rtol, atol, max_steps, max_step)``, shaped (time, 1 + n_columns, d).
 
-    Column 0 is the solution; the next are its derivatives by y0, then by the parameters. A failed solve is NaN.
+    Column 0 is the solution; the next are its derivatives by y0, then by the parameters. A failed
+    solve is NaN.
     """
     n_in, size = d + 1 + n_parameters, (1 + n_columns) * d
     field = numba.njit(field, error_model="numpy", fastmath={"contract"}, forceinline=True)
@@ -38,7 +39,14 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
 
     @_jit
     def solve(
-        y0: Array, parameters: Array, t0: float, times: Array, rtol: float, atol: float, max_steps: int, max_step: float
+        y0: Array,
+        parameters: Array,
+        t0: float,
+        times: Array,
+        rtol: float,
+        atol: float,
+        max_steps: int,
+        max_step: float,
     ) -> Array:
         solution, stages = np.empty((len(times), 1 + n_columns, d)), np.empty((7, size))
         work, z, trial = np.zeros(n_in + (1 + d + n_parameters) * d), np.zeros(size), np.empty(size)
@@ -71,7 +79,8 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
                 of_y, of_gradient = of_y + (squared if i < d else 0.0), of_gradient + squared
             # The gradient only steers the sampler, so it may be a hundred times less accurate.
             error = np.sqrt(of_y / d + 1e-4 * of_gradient / size) + 1e-10
-            # Across a jump in f no step is short enough for the tolerance, so very short ones get slack.
+            # Across a jump in f no step is short enough for the tolerance, so very short ones get
+            # slack.
             error *= 1e-4 if h < 1e-11 * (end - t0) else 1.0
             if not error <= 1:
                 h *= max(0.1, 0.9 * error**-0.2) if error < np.inf else 0.1
@@ -87,7 +96,10 @@ def solver(field: Any, d: int, n_parameters: int, n_columns: int) -> Any:
                     weight = (
                         h
                         * x
-                        * (_DENSE[stage, 0] + x * (_DENSE[stage, 1] + x * (_DENSE[stage, 2] + x * _DENSE[stage, 3])))
+                        * (
+                            _DENSE[stage, 0]
+                            + x * (_DENSE[stage, 1] + x * (_DENSE[stage, 2] + x * _DENSE[stage, 3]))
+                        )
                     )
                     for i in range(size):
                         flat[waiting, i] += weight * stages[stage, i]

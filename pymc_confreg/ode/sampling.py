@@ -41,7 +41,8 @@ def from_ode(
     idata : DataTree, Dataset, path or None
         The posterior; None for a known system.
     f : callable
-        ``f(y, t, p)``, written in PyTensor for one draw. ``y`` is a vector, and ``p`` maps names to parameters.
+        ``f(y, t, p)``, written in PyTensor for one draw. ``y`` is a vector, and ``p`` maps names to
+        parameters.
     y0 : value, distribution or function of ``p``
         The state at ``t0``.
     times : array_like
@@ -57,15 +58,16 @@ def from_ode(
     dt : float, optional
         A fixed step. By default steps adapt to ``rtol`` and ``atol``.
     max_step : float, optional
-        The longest adaptive step. If ``f`` uses ``t``, the default is 1/256 of the whole time, or less where a scan
-        of ``f`` at 32,768 times finds briefer events. Set it for still briefer ones.
+        The longest adaptive step. If ``f`` uses ``t``, the default is 1/256 of the whole time, or
+        less where a scan of ``f`` at 32,768 times finds briefer events. Set it for still briefer
+        ones.
     rtol, atol : float
         The tolerances of one step.
     method : {"ek1", "ek0"}
         EK1 uses the Jacobian, and suits stiff problems.
     diffusion : float, optional
-        Fixes the prior's diffusion σ². By default it is calibrated: at each step if steps adapt, else once, by
-        maximum likelihood.
+        Fixes the prior's diffusion σ². By default it is calibrated: at each step if steps adapt,
+        else once, by maximum likelihood.
     coords : mapping, optional
         Labels for ``state``, or others for ``time``.
 
@@ -82,19 +84,28 @@ def from_ode(
     """
     idata = open_trace(idata)
     code = UserCode(posterior := read_posterior(idata))
-    problem = Problem(code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion))
+    problem = Problem(
+        code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion)
+    )
     y = apply(problem.filter, *problem.inputs)
     if noise_sd is not None:
         given = problem.p[noise_sd] if isinstance(noise_sd, str) else noise_sd
         sd = code.lower(as_tensor(noise_sd(problem.p) if callable(noise_sd) else given))
         if sd.shape not in ((), (1,), (problem.d,)):
             raise ConfregError(
-                f"noise_sd must be one sd, or one for each of the {problem.d} states; it has shape {sd.shape}."
+                f"noise_sd must be one sd, or one for each of the {problem.d} states; it has "
+                f"shape {sd.shape}."
             )
         y = y + sd * normal(y.shape)
-    outputs = combine_outputs({"y": output(y.shape, ["time", "state"], problem.labels(coords), time_dim="time")})
+    outputs = combine_outputs(
+        {"y": output(y.shape, ["time", "state"], problem.labels(coords), time_dim="time")}
+    )
     simulator = GraphSimulator({"y": y}, outputs, posterior)
-    steps = f"fixed steps of {dt:g}, on which it can be far too small" if dt else f"adaptive steps at rtol={rtol:g}"
+    steps = (
+        f"fixed steps of {dt:g}, on which it can be far too small"
+        if dt
+        else f"adaptive steps at rtol={rtol:g}"
+    )
     note = f"The solver's error follows the ODE filter's model of it ({method.upper()}, order {order}, {steps})."
     if not dt and (longest := problem.filter.settings.max_step) < float("inf"):
         note += f" Events in time last longer than its longest step, {longest:.3g}."

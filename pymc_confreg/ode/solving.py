@@ -38,15 +38,26 @@ def _compiled(step: str | Step, d: int, n_parameters: int, with_gradient: bool) 
     """Compile the solver of a field, given as its source if it has one: only then can it be kept on disk."""
     field = define(step, key=None) if isinstance(step, str) else step.function
     inner = runge_kutta.solver(field, d, n_parameters, (d + n_parameters) * with_gradient)
-    key = f"{step} {d} {n_parameters} {with_gradient} {source_version(runge_kutta)}" if isinstance(step, str) else None
-    return numba.njit(define(_ENTRY, key, inner=inner), nogil=True, **jit_options(cache=key is not None))
+    key = (
+        f"{step} {d} {n_parameters} {with_gradient} {source_version(runge_kutta)}"
+        if isinstance(step, str)
+        else None
+    )
+    return numba.njit(
+        define(_ENTRY, key, inner=inner), nogil=True, **jit_options(cache=key is not None)
+    )
 
 
 class Solve(Op):
     """From y0, the parameters and the times to the solution and its sensitivities, (time, column, state)."""
 
     def __init__(
-        self, step: Step, d: int, n_parameters: int, t0: float, limits: tuple[float, float, int, float]
+        self,
+        step: Step,
+        d: int,
+        n_parameters: int,
+        t0: float,
+        limits: tuple[float, float, int, float],
     ) -> None:
         self.step = step
         self.d = d
@@ -63,8 +74,15 @@ class Solve(Op):
 
     def make_node(self, y0: Variable, parameters: Variable, times: Variable) -> Apply:
         """Give the solution, and its derivatives by y0 and the parameters."""
-        shapes = [(times.type.shape[0], *columns, self.d) for columns in ((), (self.d + self.n_parameters,))]
-        return Apply(self, [y0, parameters, times], [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
+        shapes = [
+            (times.type.shape[0], *columns, self.d)
+            for columns in ((), (self.d + self.n_parameters,))
+        ]
+        return Apply(
+            self,
+            [y0, parameters, times],
+            [pt.tensor(dtype="float64", shape=shape) for shape in shapes],
+        )
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         """Solve."""
@@ -72,7 +90,9 @@ class Solve(Op):
         both = self.compiled(True)(y0, parameters, self.t0, times, *self.limits)
         outputs[0][0], outputs[1][0] = both[:, 0].copy(), both[:, 1:].copy()
 
-    def pullback(self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]) -> list[Variable]:
+    def pullback(
+        self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
+    ) -> list[Variable]:
         """Weigh the sensitivities."""
         if not isinstance(cotangents[1].type, DisconnectedType):
             raise NotImplementedError("cr.ode.solve has first derivatives only.")
@@ -89,7 +109,9 @@ def _numba_solve(op: Solve, **_: Any) -> tuple[Any, str | None]:
         both = run(y0.copy(), parameters.copy(), t0, times.copy(), rtol, atol, max_steps, max_step)
         return both[:, 0].copy(), both[:, 1:].copy()
 
-    described = f"{op.step.source} {op.d} {op.n_parameters} {t0} {op.limits} {source_version(runge_kutta)}"
+    described = (
+        f"{op.step.source} {op.d} {op.n_parameters} {t0} {op.limits} {source_version(runge_kutta)}"
+    )
     return solve, op.step.source and hashlib.sha256(described.encode()).hexdigest()
 
 
@@ -99,9 +121,13 @@ class _Solutions(ops.Operation):
 
     def __call__(self, y0: Array, parameters: Array, times: Array) -> Array:
         op, lanes, run = self.op, ops.widest([y0, parameters, times]), self.op.compiled(False)
-        y0, parameters, times = (np.array(ops.spread(x, lanes).T, float, order="C") for x in (y0, parameters, times))
+        y0, parameters, times = (
+            np.array(ops.spread(x, lanes).T, float, order="C") for x in (y0, parameters, times)
+        )
         read_times(times[0], op.t0)
-        solutions = [run(y0[i], parameters[i], op.t0, times[i], *op.limits)[:, 0] for i in range(lanes)]
+        solutions = [
+            run(y0[i], parameters[i], op.t0, times[i], *op.limits)[:, 0] for i in range(lanes)
+        ]
         return np.moveaxis(np.array(solutions), 0, -1)
 
 
@@ -117,7 +143,12 @@ def _later(operation: _Solutions, ahead: Continuation, value: Value, axis: int) 
         raise ahead.refuse(value, "its time is not the first axis of the ODE's solution.")
     if any(source.name for source in ancestors([times])):
         return apply(operation, y0, parameters, ahead(times, 0))
-    return apply(operation, y0, parameters, constant(continue_labels(pd.Index(times.data), ahead.steps, "times")))
+    return apply(
+        operation,
+        y0,
+        parameters,
+        constant(continue_labels(pd.Index(times.data), ahead.steps, "times")),
+    )
 
 
 def solve(
@@ -134,13 +165,14 @@ def solve(
 ) -> Variable:
     """Solve y′ = f(y, t, p) inside a PyMC model, with error control and gradients.
 
-    The method is explicit (Dormand–Prince), so a very stiff problem runs out of steps. A solve that fails is NaN,
-    and the sampler rejects that proposal.
+    The method is explicit (Dormand–Prince), so a very stiff problem runs out of steps. A solve that
+    fails is NaN, and the sampler rejects that proposal.
 
     Parameters
     ----------
     f : callable
-        ``f(y, t, p)``, written in PyTensor. ``y`` is a vector, and ``p`` has the entries of ``params``.
+        ``f(y, t, p)``, written in PyTensor. ``y`` is a vector, and ``p`` has the entries of
+        ``params``.
     y0 : tensor_like
         The state at ``t0``.
     times : array_like or pm.Data
@@ -191,9 +223,13 @@ def solve(
         except ModelError:
             return constant(np.ones(shape_of(variable)))
 
-    longest = field.longest_step(max_step, example(y0), [example(given[name]) for name in field.names], t0, now[-1])
+    longest = field.longest_step(
+        max_step, example(y0), [example(given[name]) for name in field.names], t0, now[-1]
+    )
     n_parameters = sum(field.sizes[2:])
-    parameters = pt.concatenate([pt.zeros(0, "float64"), *(given[name].flatten() for name in field.names)])
+    parameters = pt.concatenate(
+        [pt.zeros(0, "float64"), *(given[name].flatten() for name in field.names)]
+    )
     op = Solve(
         field.step(1, by_parameters=True),
         field.d,
@@ -201,4 +237,8 @@ def solve(
         t0,
         (float(rtol), float(atol), int(max_steps), longest),
     )
-    return op(pt.specify_shape(y0.flatten(), (field.d,)), pt.specify_shape(parameters, (n_parameters,)), times)[0]
+    return op(
+        pt.specify_shape(y0.flatten(), (field.d,)),
+        pt.specify_shape(parameters, (n_parameters,)),
+        times,
+    )[0]

@@ -32,7 +32,12 @@ def _steadied(design: Design, distance: Array, spread: Array) -> Array:
     track, index = layout.track[order], np.arange(len(order))
     # The window stays centred, so it shrinks at the ends, where shapes change fastest.
     half = np.minimum(
-        reach, np.minimum(index - np.searchsorted(track, track), np.searchsorted(track, track, "right") - 1 - index) + 1
+        reach,
+        np.minimum(
+            index - np.searchsorted(track, track),
+            np.searchsorted(track, track, "right") - 1 - index,
+        )
+        + 1,
     )
     start = np.maximum(index - half, np.searchsorted(track, track))
     stop = np.minimum(index + half + 1, np.searchsorted(track, track, "right"))
@@ -52,12 +57,16 @@ def narrowed(design: Design, region: Intervals) -> Intervals:
     distinct = np.diff(region.center, axis=1, prepend=-np.inf) != 0
     scales = np.stack([region.below, region.above], axis=1)
     scales = np.where(np.isfinite(scales) & distinct[:, None], scales, 0)
-    room = np.stack([region.center - region.floor[:, None], region.ceiling[:, None] - region.center], axis=1)
+    room = np.stack(
+        [region.center - region.floor[:, None], region.ceiling[:, None] - region.center], axis=1
+    )
     track = design.layout.track
 
     def cost(weights: Array, threshold: Array) -> Array:
         extent = (weights * threshold)[..., None] * scales
-        total = np.bincount(track, np.minimum(extent, room).sum(axis=(1, 2)) + design.layout.integer)
+        total = np.bincount(
+            track, np.minimum(extent, room).sum(axis=(1, 2)) + design.layout.integer
+        )
         return (extent * (extent < room)).sum(axis=2) / np.maximum(total, 1e-300)[track, None]
 
     weights = tune(design, reach, cost)
@@ -80,7 +89,9 @@ def envelope(design: Design) -> Intervals:
 
 def _through_quantiles(design: Design, share: float) -> Intervals:
     median = design.quantile(0.5)
-    return Intervals.around(design, median, median - design.quantile(share), design.quantile(1 - share) - median)
+    return Intervals.around(
+        design, median, median - design.quantile(share), design.quantile(1 - share) - median
+    )
 
 
 def bonferroni(design: Design) -> Intervals:
@@ -97,7 +108,9 @@ def rank_envelope(design: Design) -> Intervals:
         at_least = design.n - ordered.searchsorted(values) if design.side != "lower" else design.n
         depth[cell] = np.minimum(at_most, at_least)
     extremeness = largest_by(-depth, design.layout.group, design.layout.n_groups)
-    return _through_quantiles(design, min((-np.quantile(extremeness, 1 - design.tail) - 1) / design.n, 0.4))
+    return _through_quantiles(
+        design, min((-np.quantile(extremeness, 1 - design.tail) - 1) / design.n, 0.4)
+    )
 
 
 def pointwise(design: Design, prob: float) -> Intervals:
@@ -106,5 +119,7 @@ def pointwise(design: Design, prob: float) -> Intervals:
     open_side = np.full(design.layout.size, np.inf)
     lower = -open_side if design.side == "upper" else design.quantile(share)
     return Intervals.between(
-        lower, open_side if design.side == "lower" else design.quantile(1 - share), design.layout.integer
+        lower,
+        open_side if design.side == "lower" else design.quantile(1 - share),
+        design.layout.integer,
     )

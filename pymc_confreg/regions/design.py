@@ -39,7 +39,9 @@ class Design:
         ordered = np.sort(values, axis=1)
         counts = np.maximum((~np.isnan(ordered)).sum(axis=1), 1)
         low, median, high = (
-            np.nan_to_num(ordered[np.arange(len(values)), (share * (counts - 1)).astype(int)])[:, None]
+            np.nan_to_num(ordered[np.arange(len(values)), (share * (counts - 1)).astype(int)])[
+                :, None
+            ]
             for share in (0.1, 0.5, 0.9)
         )
         distance = np.abs(np.subtract(values, median, out=ordered), out=ordered)
@@ -73,7 +75,9 @@ class Design:
     @cached_property
     def center(self) -> Array:
         """The mean trajectory; the mode for states."""
-        center = np.where(self.quantile(0) == self.quantile(1), self.quantile(0), self.values.mean(axis=1))
+        center = np.where(
+            self.quantile(0) == self.quantile(1), self.quantile(0), self.values.mean(axis=1)
+        )
         for cell in np.flatnonzero(self.layout.n_states):
             states, counts = np.unique(self.values[cell], return_counts=True)
             center[cell] = states[counts.argmax()]
@@ -81,7 +85,9 @@ class Design:
 
     def halves(self) -> tuple["Design", "Design"]:
         """Split into one part to fit on and one to judge the fit."""
-        first, second = (replace(self, values=np.ascontiguousarray(self.values[:, i::2])) for i in (0, 1))
+        first, second = (
+            replace(self, values=np.ascontiguousarray(self.values[:, i::2])) for i in (0, 1)
+        )
         return first, second
 
     def scores(self, region: Region) -> Array:
@@ -90,4 +96,6 @@ class Design:
 
     def threshold(self, region: Region, missed: float | None = None) -> Array:
         """Find each cell's threshold at which a region misses a share of these trajectories, by default ``tail``."""
-        return np.quantile(self.scores(region), 1 - (missed or self.tail), axis=1, method="higher")[self.layout.group]
+        return np.quantile(self.scores(region), 1 - (missed or self.tail), axis=1, method="higher")[
+            self.layout.group
+        ]

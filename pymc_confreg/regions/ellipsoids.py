@@ -47,11 +47,15 @@ class Ellipsoids(Region):
 
     def pieces(self) -> tuple[Array, Array]:
         """Return each ellipsoid's shadow on each axis."""
-        return (self.center - self._half_widths())[:, None], (self.center + self._half_widths())[:, None]
+        return (self.center - self._half_widths())[:, None], (self.center + self._half_widths())[
+            :, None
+        ]
 
     def outline(self, first: int, second: int) -> Array:
         """Trace the shadow, shaped (2, point), of one ellipsoid on the plane of two of its cells."""
-        rows = self.root.reshape(self.cells.size, -1)[np.argsort(self.cells.ravel())[[first, second]]]
+        rows = self.root.reshape(self.cells.size, -1)[
+            np.argsort(self.cells.ravel())[[first, second]]
+        ]
         axes, lengths, _ = np.linalg.svd(rows, full_matrices=False)
         angles = np.linspace(0, 2 * np.pi, 121)
         return self.center[[first, second], None] + self.radius[first] * (axes * lengths) @ [
@@ -71,7 +75,9 @@ class Ellipsoids(Region):
 
 def dimensions(layout: Layout) -> int:
     """Count the values in one step of one group; 0 if the variables do not share their steps."""
-    return 0 if layout.clock.any() else layout.size // (layout.n_groups * (int(layout.step.max()) + 1))
+    return (
+        0 if layout.clock.any() else layout.size // (layout.n_groups * (int(layout.step.max()) + 1))
+    )
 
 
 def ellipsoids(design: Design) -> Ellipsoids:
@@ -79,15 +85,19 @@ def ellipsoids(design: Design) -> Ellipsoids:
     layout, d = design.layout, dimensions(design.layout)
     if not 1 <= d <= MAX_DIMENSIONS:
         raise ConfregError(
-            f"Ellipsoids need variables on one time dimension, with at most {MAX_DIMENSIONS} values a step. "
-            "Narrow them with var_names or by, or use shape='band'."
+            f"Ellipsoids need variables on one time dimension, with at most {MAX_DIMENSIONS} "
+            "values a step. Narrow them with var_names or by, or use shape='band'."
         )
     cells = np.lexsort((layout.step, layout.group)).reshape(-1, d)
     deviations = (design.values - design.center[:, None])[cells]
     sd = np.sqrt((deviations**2).mean(axis=2))
     # A flat direction keeps a sliver of width, well above rounding, so that scores stay finite.
-    typical = (np.bincount(layout.track[cells].ravel(), sd.ravel()) / np.bincount(layout.track))[layout.track[cells]]
-    sd = np.maximum(sd, np.maximum(1e-9 * np.maximum(typical, np.abs(design.center[cells])), 1e-100))[..., None]
+    typical = (np.bincount(layout.track[cells].ravel(), sd.ravel()) / np.bincount(layout.track))[
+        layout.track[cells]
+    ]
+    sd = np.maximum(
+        sd, np.maximum(1e-9 * np.maximum(typical, np.abs(design.center[cells])), 1e-100)
+    )[..., None]
     deviations /= sd
     variances, axes = np.linalg.eigh(deviations @ deviations.swapaxes(1, 2) / design.n)
     lengths = np.sqrt(variances.clip(min=1e-8))[:, None]
@@ -103,11 +113,17 @@ def ellipsoids(design: Design) -> Ellipsoids:
     def cost(weights: Array, _: Array) -> Array:
         grown = log_volume + d * np.log(weights[cells[:, 0], 1]).reshape(log_volume.shape)
         by_cell = np.zeros(weights.shape)
-        by_cell[cells[:, 0], 1] = np.exp(grown - np.logaddexp.reduce(grown, axis=1, keepdims=True)).ravel()
+        by_cell[cells[:, 0], 1] = np.exp(
+            grown - np.logaddexp.reduce(grown, axis=1, keepdims=True)
+        ).ravel()
         return by_cell
 
     # The first cell of each step stands for the step.
-    weights = tune(design, region.scores(design.values) * np.isin(np.arange(layout.size), cells[:, 0])[:, None], cost)
+    weights = tune(
+        design,
+        region.scores(design.values) * np.isin(np.arange(layout.size), cells[:, 0])[:, None],
+        cost,
+    )
     weights = weights[cells[:, 0], 1][:, None, None]
     return replace(region, root=region.root * weights, whitening=region.whitening / weights)
 

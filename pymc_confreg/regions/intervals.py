@@ -8,7 +8,8 @@ from pymc_confreg.arrays import Array, kernel
 from pymc_confreg.regions.design import Design
 from pymc_confreg.regions.protocol import Region
 
-# Covers the rounding in a score, so that the edges hold every value that scored within the threshold.
+# Covers the rounding in a score, so that the edges hold every value that scored within the
+# threshold.
 ROUNDING = 1 + 16 * np.finfo(float).eps
 
 
@@ -16,9 +17,10 @@ ROUNDING = 1 + 16 * np.finfo(float).eps
 class Intervals(Region):
     """Intervals that grow from their centres in proportion to the threshold.
 
-    ``center``, the scales ``below`` and ``above`` and the edges are (cell, interval); an infinite scale leaves
-    that side open. Values that pile up at a limit, such as a count's 0 or a known start, set ``floor`` or
-    ``ceiling``. Passing one adds ``toll`` to the score, so the edge stops there, yet scores stay finite.
+    ``center``, the scales ``below`` and ``above`` and the edges are (cell, interval); an infinite
+    scale leaves that side open. Values that pile up at a limit, such as a count's 0 or a known
+    start, set ``floor`` or ``ceiling``. Passing one adds ``toll`` to the score, so the edge stops
+    there, yet scores stay finite.
     """
 
     center: Array
@@ -42,17 +44,23 @@ class Intervals(Region):
         half = np.maximum(half, 1e-9 * (half.max() or 1))
         scales = (np.where(has, half, np.inf) for has in (has_lower, has_upper))
         no_limit = np.full(len(lower), np.inf)
-        columns = [np.ascontiguousarray(array[:, None]) for array in (center, *scales, lower, upper)]
+        columns = [
+            np.ascontiguousarray(array[:, None]) for array in (center, *scales, lower, upper)
+        ]
         return cls(*columns, -no_limit, no_limit, integer)  # type: ignore[call-arg, arg-type]
 
     @classmethod
     def around(cls, design: Design, center: Array, below: Array, above: Array) -> "Intervals":
         """Make the family with these scales, and with the limits and sides of a design."""
-        center, below, above = (np.array(a.reshape(len(a), -1), order="C") for a in (center, below, above))
+        center, below, above = (
+            np.array(a.reshape(len(a), -1), order="C") for a in (center, below, above)
+        )
         # A side along which nothing was seen borrows a scale from its series, or else its variable.
         typical = np.maximum(below, above).max(axis=1)
         for label in (design.layout.track, design.layout.variable):
-            typical = np.where(typical > 0, typical, (np.bincount(label, typical) / np.bincount(label))[label])
+            typical = np.where(
+                typical > 0, typical, (np.bincount(label, typical) / np.bincount(label))[label]
+            )
         typical = np.where(typical > 0, typical, 1.0)[:, None]
         below, above = (np.where(scale > 0, scale, typical) for scale in (below, above))
         floor, ceiling = _limits(design)
@@ -73,7 +81,17 @@ class Intervals(Region):
     def largest_scores(self, values: Array, label: Array, count: int) -> Array:
         """Score and reduce in one pass."""
         largest = np.full((count, values.shape[1]), -np.inf)
-        _score(values, self.center, self.below, self.above, self.floor, self.ceiling, self.toll, label, largest)
+        _score(
+            values,
+            self.center,
+            self.below,
+            self.above,
+            self.floor,
+            self.ceiling,
+            self.toll,
+            label,
+            largest,
+        )
         return largest
 
     def at(self, threshold: Array) -> "Intervals":
@@ -83,7 +101,9 @@ class Intervals(Region):
         def edge(center: Array, scale: Array, limit: Array) -> Array:
             with np.errstate(invalid="ignore", over="ignore"):
                 free, past_limit = center + reach * scale, center + (reach - self.toll) * scale
-            upper = np.where(np.isinf(scale), np.inf, np.minimum(free, np.maximum(limit[:, None], past_limit)))
+            upper = np.where(
+                np.isinf(scale), np.inf, np.minimum(free, np.maximum(limit[:, None], past_limit))
+            )
             return np.where(self.integer[:, None], np.floor(upper), upper)
 
         lower = 0.0 - edge(-self.center, self.below, -self.floor)
@@ -98,7 +118,9 @@ class Intervals(Region):
     def pieces(self) -> tuple[Array, Array]:
         """Merge the intervals that overlap."""
         order = np.argsort(self.lower, axis=1)
-        lower, upper = (np.take_along_axis(edge, order, axis=1) for edge in (self.lower, self.upper))
+        lower, upper = (
+            np.take_along_axis(edge, order, axis=1) for edge in (self.lower, self.upper)
+        )
         for i in range(1, lower.shape[1]):
             joins = lower[:, i] <= upper[:, i - 1]
             lower[joins, i] = lower[joins, i - 1]
@@ -112,7 +134,8 @@ def _limits(design: Design) -> tuple[Array, Array]:
     layout, ties = design.layout, min(max(5, design.n // 200), design.n) - 1
     piled_low = design.ordered[:, ties] == design.ordered[:, 0]
     piled_high = design.ordered[:, -1 - ties] == design.ordered[:, -1]
-    # Many rare events look like limits too. Half of the batch shows how often the other half's are passed.
+    # Many rare events look like limits too. Half of the batch shows how often the other half's are
+    # passed.
     for variable in np.unique(layout.variable[piled_low | piled_high]):
         cells = (layout.variable == variable) & (piled_low | piled_high)
         first, second = design.values[cells, ::2], design.values[cells, 1::2]
@@ -122,7 +145,9 @@ def _limits(design: Design) -> tuple[Array, Array]:
             passed = passes(second, extreme[:, :1])[extreme[:, 0] == extreme[:, -1]]
             if passed.any(axis=0).mean() > design.delta / 10 * layout.n_groups:
                 piled[cells] = False
-    return np.where(piled_low, design.quantile(0), -np.inf), np.where(piled_high, design.quantile(1), np.inf)
+    return np.where(piled_low, design.quantile(0), -np.inf), np.where(
+        piled_high, design.quantile(1), np.inf
+    )
 
 
 @kernel
@@ -145,7 +170,9 @@ def _score(
             middle, down, up = center[cell, i], -1 / below[cell, i], 1 / above[cell, i]
             for j in range(len(row)):
                 distance = row[j] - middle
-                score = distance * (up if distance > 0 else down) + (toll if (row[j] < low) | (row[j] > high) else 0.0)
+                score = distance * (up if distance > 0 else down) + (
+                    toll if (row[j] < low) | (row[j] > high) else 0.0
+                )
                 nearest[j] = nearest[j] if (i > 0) & (nearest[j] < score) else score
         for j in range(len(row)):
             score = nearest[j] if nearest[j] == nearest[j] else np.inf

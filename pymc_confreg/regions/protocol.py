@@ -11,8 +11,9 @@ from pymc_confreg.layout.cells import Layout
 class Region(Protocol):
     """One member of a nested family of closed regions. Subclass it to add a shape.
 
-    Trajectories come as a (cell, trajectory) matrix; a cell is one variable at one time and label. Values that
-    are not finite arrive as NaN, and the library counts them outside whatever a region answers.
+    Trajectories come as a (cell, trajectory) matrix; a cell is one variable at one time and label.
+    Values that are not finite arrive as NaN, and the library counts them outside whatever a region
+    answers.
 
     Examples
     --------
@@ -45,7 +46,11 @@ class Region(Protocol):
 
     def largest_scores(self, values: Array, label: Array, count: int) -> Array:
         """Take the largest score among the cells that share a label. A value of NaN scores infinity."""
-        return largest_by(np.ascontiguousarray(np.where(np.isnan(values), np.inf, self.scores(values))), label, count)
+        return largest_by(
+            np.ascontiguousarray(np.where(np.isnan(values), np.inf, self.scores(values))),
+            label,
+            count,
+        )
 
     def at(self, threshold: Array) -> "Region":
         """Return the member that holds every value whose score is at most its cell's threshold."""

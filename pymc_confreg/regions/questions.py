@@ -50,7 +50,9 @@ class Band:
         upper = read_limits(layout, self.upper, np.inf, "upper")
         if (lower > upper).any():
             crossed = [name for name, rows in layout.rows.items() if (lower > upper)[rows].any()]
-            raise ConfregError(f"lower is above upper for {listing(crossed)}. The order is Band(lower, upper).")
+            raise ConfregError(
+                f"lower is above upper for {listing(crossed)}. The order is Band(lower, upper)."
+            )
         return Intervals.between(lower, upper, layout.integer)
 
 
@@ -63,7 +65,10 @@ class Verdicts(Region):
 
     def scores(self, values: Array) -> Array:
         """Refuse: a test has no scale."""
-        raise ConfregError("A Constraint has no scale to calibrate. Use a Band, or a region from confidence_region.")
+        raise ConfregError(
+            "A Constraint has no scale to calibrate. Use a Band, or a region from "
+            "confidence_region."
+        )
 
     def at(self, threshold: Array) -> Region:
         """Return the one member."""
@@ -72,7 +77,9 @@ class Verdicts(Region):
     def outside(self, values: Array) -> Array:
         """Run the test."""
         if self.test is None:
-            raise ConfregError("A saved Constraint keeps only its name and certificate. Make the Constraint again.")
+            raise ConfregError(
+                "A saved Constraint keeps only its name and certificate. Make the Constraint again."
+            )
         return self.test(values)
 
     def pieces(self) -> tuple[Array, Array]:
@@ -90,8 +97,8 @@ class Constraint:
     Parameters
     ----------
     fn : callable
-        Gets a Dataset of trajectories with a leading ``sample`` dimension, and returns True where they are safe:
-        for each trajectory, or for each of its steps, all of which then have to be.
+        Gets a Dataset of trajectories with a leading ``sample`` dimension, and returns True where
+        they are safe: for each trajectory, or for each of its steps, all of which then have to be.
     name : str, optional
         Shown in reports; by default the function's.
 
@@ -107,7 +114,9 @@ class Constraint:
 
     def __init__(self, fn: Callable[[xr.Dataset], Any], name: str | None = None) -> None:
         if not callable(fn):
-            raise ConfregError(f"Constraint takes a function of the paths; got {type(fn).__name__}.")
+            raise ConfregError(
+                f"Constraint takes a function of the paths; got {type(fn).__name__}."
+            )
         self.fn, self.name = fn, name or getattr(fn, "__name__", "constraint")
 
     def __repr__(self) -> str:
@@ -116,7 +125,8 @@ class Constraint:
     def bind(self, layout: Layout, unjudged: bool | None = None) -> Region:
         """Make the test for a simulator's cells.
 
-        Questions about single steps pass ``unjudged``: what holds at steps that the function says nothing of.
+        Questions about single steps pass ``unjudged``: what holds at steps that the function says
+        nothing of.
         """
         return Verdicts(layout.size, lambda values: self._outside(layout, values, unjudged))
 
@@ -127,16 +137,20 @@ class Constraint:
             safe = safe.to_dataarray()
         if not isinstance(safe, xr.DataArray):
             safe = np.asarray(safe)
-            alike = [v.dims[: safe.ndim] for v in paths.values() if v.shape[: safe.ndim] == safe.shape]
+            alike = [
+                v.dims[: safe.ndim] for v in paths.values() if v.shape[: safe.ndim] == safe.shape
+            ]
             safe = xr.DataArray(safe, dims=alike[0] if alike else None)
         if safe.dtype != bool or safe.sizes.get("sample") != n:
             raise ConfregError(
-                f"Constraint {self.name!r} must return booleans with one row per trajectory, shaped (sample,) or "
-                f"(sample, time); for {n} trajectories it gave {safe.dtype} of shape {safe.shape}."
+                f"Constraint {self.name!r} must return booleans with one row per trajectory, "
+                f"shaped (sample,) or (sample, time); for {n} trajectories it gave {safe.dtype} "
+                f"of shape {safe.shape}."
             )
         if any(paths.sizes.get(dim, size) != size for dim, size in safe.sizes.items()):
             safe = safe.reindex(
-                {d: paths[d] for d in safe.indexes if d in paths.indexes}, fill_value=unjudged is not False
+                {d: paths[d] for d in safe.indexes if d in paths.indexes},
+                fill_value=unjudged is not False,
             )
         outside = np.empty(values.shape, dtype=bool)
         for name, rows in layout.rows.items():
@@ -146,8 +160,8 @@ class Constraint:
             if layout.time_dim(name) not in own.dims:
                 if unjudged is not None:
                     raise ConfregError(
-                        f"{self.name!r} judges whole trajectories, but this question is about their steps. "
-                        "Return one boolean for each step, shaped (sample, time)."
+                        f"{self.name!r} judges whole trajectories, but this question is about "
+                        "their steps. Return one boolean for each step, shaped (sample, time)."
                     )
                 # A verdict on a whole trajectory falls at its end.
                 outside[rows] &= (layout.step[rows] == layout.step[rows].max())[:, None]
@@ -164,17 +178,22 @@ def _as_question(condition: Condition) -> Band | Constraint:
 class _Reach(Constraint):
     def __init__(self, goal: Condition, avoid: Condition | None) -> None:
         self.goal, self.avoid = _as_question(goal), None if avoid is None else _as_question(avoid)
-        self.name = f"reach {self.goal.name}" + (f" avoiding {self.avoid.name}" if self.avoid else "")
+        self.name = f"reach {self.goal.name}" + (
+            f" avoiding {self.avoid.name}" if self.avoid else ""
+        )
 
         self.is_by_variable = all(part.is_by_variable for part in (self.goal, self.avoid) if part)
 
     def bind(self, layout: Layout, unjudged: bool | None = None) -> Region:
         if unjudged is False:
             raise ConfregError(
-                "A goal, or a set to avoid, must be about single steps. Nest no eventually or reach_avoid."
+                "A goal, or a set to avoid, must be about single steps. Nest no eventually or "
+                "reach_avoid."
             )
         if layout.clock.any():
-            raise ConfregError("Reaching a goal needs variables on one time dimension. Choose them with var_names.")
+            raise ConfregError(
+                "Reaching a goal needs variables on one time dimension. Choose them with var_names."
+            )
         goal, avoid = self.goal.bind(layout, False), self.avoid and self.avoid.bind(layout, False)
         n_steps = int(layout.step.max()) + 1
         moment = layout.group * n_steps + layout.step

@@ -10,7 +10,8 @@ from pymc_confreg.regions.states import with_states
 
 type Shape = Callable[[Design], Region]
 
-# Sizes on a design batch are noisy by about this much, so a more elaborate shape has to win by more.
+# Sizes on a design batch are noisy by about this much, so a more elaborate shape has to win by
+# more.
 _MARGIN = 0.01
 
 
@@ -19,7 +20,9 @@ def smallest(design: Design) -> Region:
     layout = design.layout
     rivals: list[Shape] = [bands.sup_t, bands.rank_envelope]
     rivals += [unions.union] * (layout.size <= unions.MAX_CELLS)
-    rivals += [ellipsoids.ellipsoids] * (1 <= ellipsoids.dimensions(layout) <= ellipsoids.MAX_DIMENSIONS)
+    rivals += [ellipsoids.ellipsoids] * (
+        1 <= ellipsoids.dimensions(layout) <= ellipsoids.MAX_DIMENSIONS
+    )
     halves = design.halves()
 
     def size(shape: Shape) -> float:
@@ -31,7 +34,9 @@ def smallest(design: Design) -> Region:
             total += log_size(region.at(threshold).widths(), layout).mean() / 2
         return total + _MARGIN * (shape is not bands.optimised)
 
-    return (min([bands.optimised, *rivals], key=size) if design.side == "both" else bands.optimised)(design)
+    return (
+        min([bands.optimised, *rivals], key=size) if design.side == "both" else bands.optimised
+    )(design)
 
 
 SHAPES: dict[str, Shape] = {
@@ -53,5 +58,9 @@ def read_shape(shape: str | Shape, side: str) -> Shape:
         return shape
     chosen = SHAPES[check_choice("shape", shape, SHAPES)]
     if side != "both" and shape in ("ellipsoid", "union"):
-        raise ConfregError(f"shape={shape!r} has no one-sided form. Use shape='band', or side='both'.")
-    return lambda design: with_states(design, chosen) if design.layout.n_states.any() else chosen(design)
+        raise ConfregError(
+            f"shape={shape!r} has no one-sided form. Use shape='band', or side='both'."
+        )
+    return lambda design: (
+        with_states(design, chosen) if design.layout.n_states.any() else chosen(design)
+    )

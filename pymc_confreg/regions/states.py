@@ -33,7 +33,9 @@ class StateSets(Region):
 
     def pieces(self) -> tuple[Array, Array]:
         """Return each state of the set as an interval of no length."""
-        states = np.where(self.rarity <= self.threshold[:, None], np.arange(self.rarity.shape[1]), np.nan)
+        states = np.where(
+            self.rarity <= self.threshold[:, None], np.arange(self.rarity.shape[1]), np.nan
+        )
         return states, states
 
     def widths(self) -> Array:
@@ -46,7 +48,9 @@ def _look_up(values: Array, rarity: Array, scores: Array) -> None:
     for cell in range(len(values)):
         for j in range(values.shape[1]):
             x = values[cell, j]
-            scores[cell, j] = rarity[cell, int(x)] if 0 <= x < rarity.shape[1] and x == int(x) else np.inf
+            scores[cell, j] = (
+                rarity[cell, int(x)] if 0 <= x < rarity.shape[1] and x == int(x) else np.inf
+            )
 
 
 def state_sets(design: Design) -> StateSets:
@@ -56,7 +60,9 @@ def state_sets(design: Design) -> StateSets:
     rarity = np.empty((layout.size, n_states))
     for group in range(layout.n_groups):
         cells = layout.group == group
-        rarity[cells] = _removal_order(design.values[cells].astype(np.int64).clip(0, n_states - 1), n_states)
+        rarity[cells] = _removal_order(
+            design.values[cells].astype(np.int64).clip(0, n_states - 1), n_states
+        )
     rarity[np.arange(n_states) >= layout.n_states[:, None]] = np.inf
     return StateSets(rarity, np.zeros(layout.size))
 
@@ -113,23 +119,30 @@ class WithStates(Region):
     def scores(self, values: Array) -> Array:
         """Score both parts on one scale."""
         return self._merge(
-            self.states.scores(values[self.is_state]), self.ratio * self.rest.scores(values[~self.is_state])
+            self.states.scores(values[self.is_state]),
+            self.ratio * self.rest.scores(values[~self.is_state]),
         )
 
     def at(self, threshold: Array) -> "WithStates":
         """Set both parts."""
         own = threshold[~self.is_state] / self.ratio * (1 + 1e-15)
-        return replace(self, states=self.states.at(threshold[self.is_state]), rest=self.rest.at(own))
+        return replace(
+            self, states=self.states.at(threshold[self.is_state]), rest=self.rest.at(own)
+        )
 
     def outside(self, values: Array) -> Array:
         """Ask both parts."""
-        return self._merge(self.states.outside(values[self.is_state]), self.rest.outside(values[~self.is_state]))
+        return self._merge(
+            self.states.outside(values[self.is_state]), self.rest.outside(values[~self.is_state])
+        )
 
     def pieces(self) -> tuple[Array, Array]:
         """Join the pieces of both parts."""
         ends = [*self.states.pieces(), *self.rest.pieces()]
         most = max(end.shape[1] for end in ends)
-        ends = [np.pad(end, ((0, 0), (0, most - end.shape[1])), constant_values=np.nan) for end in ends]
+        ends = [
+            np.pad(end, ((0, 0), (0, most - end.shape[1])), constant_values=np.nan) for end in ends
+        ]
         return self._merge(ends[0], ends[2]), self._merge(ends[1], ends[3])
 
     def widths(self) -> Array:
@@ -154,11 +167,14 @@ def with_states(design: Design, shape: Callable[[Design], Region]) -> Region:
     states = state_sets(discrete)
     state_scores = discrete.scores(states).ravel()
     levels = np.unique(states.rarity[np.isfinite(states.rarity)])
-    # A threshold midway between two levels lets calibration move the rest without changing the state sets.
+    # A threshold midway between two levels lets calibration move the rest without changing the
+    # state sets.
     thresholds = (levels + np.append(levels[1:], levels[-1] + 2)) / 2
     lost = 1 - np.searchsorted(np.sort(state_scores), thresholds, "right") / len(state_scores)
     budget = design.tail - np.sqrt(design.tail * (1 - design.tail) / len(state_scores))
-    affordable = np.flatnonzero(lost < budget) if (lost < budget).any() else np.array([len(levels) - 1])
+    affordable = (
+        np.flatnonzero(lost < budget) if (lost < budget).any() else np.array([len(levels) - 1])
+    )
     candidates = affordable[np.unique(np.geomspace(1, len(affordable), 25).astype(int)) - 1]
 
     def joined(rest: Region, rest_scores: Array, i: int) -> tuple[float, WithStates]:
@@ -171,13 +187,19 @@ def with_states(design: Design, shape: Callable[[Design], Region]) -> Region:
     rest = shape(continuous)
     scores = continuous.scores(rest).ravel()
     sizes = np.array([joined(rest, scores, i)[0] for i in candidates])
-    # A state ruled out says more than a slightly narrower band, so near-ties go to the fewest states.
+    # A state ruled out says more than a slightly narrower band, so near-ties go to the fewest
+    # states.
     best = candidates[np.argmax(sizes <= sizes.min() + 0.15 * layout.n_groups)]
     if layout.by:
         return joined(rest, scores, best)[1]
-    # Trajectories that the state sets miss are lost already, so the rest need not make room for them.
+    # Trajectories that the state sets miss are lost already, so the rest need not make room for
+    # them.
     kept = np.ascontiguousarray(continuous.values[:, state_scores <= thresholds[best]])
     rest = shape(
-        replace(continuous, values=kept, delta=max(design.delta - lost[best], 0.1 * design.delta) / (1 - lost[best]))
+        replace(
+            continuous,
+            values=kept,
+            delta=max(design.delta - lost[best], 0.1 * design.delta) / (1 - lost[best]),
+        )
     )
     return joined(rest, continuous.scores(rest).ravel(), best)[1]

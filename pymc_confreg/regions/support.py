@@ -22,17 +22,31 @@ class Support:
     @classmethod
     def read(cls, layout: Layout, support: Any) -> "Support":
         """Read ``(low, high)``, a mapping of such pairs by variable, or None."""
-        pairs = support if isinstance(support, Mapping) else {None: (None, None) if support is None else support}
-        if not all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in pairs.values()):
-            raise ConfregError(f"support must be a pair (low, high), with None for no limit; got {support!r}.")
-        sides = [pairs[None][i] if None in pairs else {name: pair[i] for name, pair in pairs.items()} for i in (0, 1)]
+        pairs = (
+            support
+            if isinstance(support, Mapping)
+            else {None: (None, None) if support is None else support}
+        )
+        if not all(
+            isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2
+            for pair in pairs.values()
+        ):
+            raise ConfregError(
+                f"support must be a pair (low, high), with None for no limit; got {support!r}."
+            )
+        sides = [
+            pairs[None][i] if None in pairs else {name: pair[i] for name, pair in pairs.items()}
+            for i in (0, 1)
+        ]
         low = read_limits(layout, sides[0], -np.inf, "support")
         high = read_limits(layout, sides[1], np.inf, "support")
         if (low >= high).any():
             raise ConfregError(f"support must be (low, high) with low below high; got {support!r}.")
         if any((layout.integer & (limit != np.floor(limit))).any() for limit in (low, high)):
             raise ConfregError("The support of an integer variable must be whole numbers.")
-        return cls(np.where(layout.n_states > 0, -np.inf, low), np.where(layout.n_states > 0, np.inf, high))
+        return cls(
+            np.where(layout.n_states > 0, -np.inf, low), np.where(layout.n_states > 0, np.inf, high)
+        )
 
     @property
     def is_limited(self) -> bool:

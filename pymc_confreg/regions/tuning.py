@@ -1,7 +1,8 @@
 """Spending the allowed misses where they save the most size.
 
-Each scale is multiplied by a weight that is log-linear between a few knots in time. At the optimum, a knot's
-share of the trajectories about to leave equals its share of the size; we step each weight towards that.
+Each scale is multiplied by a weight that is log-linear between a few knots in time. At the optimum,
+a knot's share of the trajectories about to leave equals its share of the size; we step each weight
+towards that.
 """
 
 from collections.abc import Callable
@@ -18,8 +19,8 @@ _OWN_WEIGHTS = 8
 def tune(design: Design, reach: Array, cost: Callable[[Array, Array], Array]) -> Array:
     """Return the weights, (cell, side), that make a region smallest at the design's level.
 
-    ``reach`` is each value's score, negative if it is below its centre. ``cost(weights, threshold)`` is the
-    rise in log size for a rise in each log weight.
+    ``reach`` is each value's score, negative if it is below its centre.
+    ``cost(weights, threshold)`` is the rise in log size for a rise in each log weight.
     """
     layout, tail = design.layout, design.tail
     n_knots = 6 if design.n * layout.n_groups >= 1000 else 3
@@ -44,12 +45,18 @@ def tune(design: Design, reach: Array, cost: Callable[[Array, Array], Array]) ->
     reach = reach.astype(np.float32)
     log_weights, strides, direction = np.zeros(count), np.full(count, 0.05), np.zeros(count)
     for _ in range(_ROUNDS):
-        weights = np.exp(log_weights[knot] * (1 - right_share) + log_weights[knot + 1] * right_share)
-        scores, where = _worst_cell(reach, (1 / weights).astype(np.float32), layout.group, layout.n_groups)
+        weights = np.exp(
+            log_weights[knot] * (1 - right_share) + log_weights[knot + 1] * right_share
+        )
+        scores, where = _worst_cell(
+            reach, (1 / weights).astype(np.float32), layout.group, layout.n_groups
+        )
         worst = np.argsort(-scores, axis=1)[:, : len(nearness)]
         threshold = np.take_along_axis(scores, worst[:, int(tail * design.n), None], axis=1)[:, 0]
         leaving = nearness * (np.take_along_axis(scores, worst, axis=1) > 0)
-        exits = np.bincount(np.take_along_axis(where, worst, axis=1).ravel(), leaving.ravel(), weights.size)
+        exits = np.bincount(
+            np.take_along_axis(where, worst, axis=1).ravel(), leaving.ravel(), weights.size
+        )
         exits = exits.reshape(weights.shape)
         costs = shares(cost(weights, threshold[layout.group, None]))
         wanted = np.sign(shares(exits) - costs)

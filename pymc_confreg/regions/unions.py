@@ -20,7 +20,10 @@ def union(design: Design) -> Intervals:
     """Cut each cell's density at one level, and grow an interval from each peak that stands above it."""
     layout = design.layout
     if layout.size > MAX_CELLS:
-        raise LimitError(f"Unions take up to {MAX_CELLS:,} values a trajectory, not {layout.size:,}. Use shape='band'.")
+        raise LimitError(
+            f"Unions take up to {MAX_CELLS:,} values a trajectory, not {layout.size:,}. Use "
+            "shape='band'."
+        )
     # A density is high at its own points, so the level is set, and widths are tuned, on other ones.
     fit, judge = design.halves()
     low, high = design.quantile(0), design.quantile(1)
@@ -36,18 +39,33 @@ def union(design: Design) -> Intervals:
         heights = np.where((high > low)[:, None], np.take_along_axis(density, bins, axis=1), np.inf)
         return -largest_by(-heights, layout.group, layout.n_groups)
 
-    # A trajectory that will miss anyway should claim no room at any step, so the density is taken without those.
+    # A trajectory that will miss anyway should claim no room at any step, so the density is taken
+    # without those.
     kept = np.ones((layout.n_groups, fit.n), dtype=bool)
     for share in _TRIMS:
-        counts = np.array([np.bincount(row, kept[g], _BINS) for row, g in zip(fit_bins, layout.group, strict=True)])
+        counts = np.array(
+            [
+                np.bincount(row, kept[g], _BINS)
+                for row, g in zip(fit_bins, layout.group, strict=True)
+            ]
+        )
         density = _smooth(counts, bandwidth) * scale
         own = lowest(density, fit_bins)
         kept = own >= np.quantile(own, share * design.tail, axis=1, keepdims=True, method="lower")
-    level = np.quantile(lowest(density, judge_bins), design.tail, axis=1, method="lower")[layout.group]
-    found = [_peaks(*row, fewest=max(3, fit.n * design.tail / 100)) for row in zip(density, counts, level, strict=True)]
+    level = np.quantile(lowest(density, judge_bins), design.tail, axis=1, method="lower")[
+        layout.group
+    ]
+    found = [
+        _peaks(*row, fewest=max(3, fit.n * design.tail / 100))
+        for row in zip(density, counts, level, strict=True)
+    ]
     most = max(map(len, found))
-    padded = np.array([np.pad(peaks, ((0, most - len(peaks)), (0, 0)), mode="edge") for peaks in found])
-    lower, center, upper = np.where((high > low)[:, None], origin + np.moveaxis(padded, 2, 0) * width, low[:, None])
+    padded = np.array(
+        [np.pad(peaks, ((0, most - len(peaks)), (0, 0)), mode="edge") for peaks in found]
+    )
+    lower, center, upper = np.where(
+        (high > low)[:, None], origin + np.moveaxis(padded, 2, 0) * width, low[:, None]
+    )
     return narrowed(judge, Intervals.around(design, center, center - lower, upper - center))
 
 
@@ -61,7 +79,9 @@ def _bandwidth(design: Design) -> Array:
 def _smooth(counts: Array, bandwidth: Array) -> Array:
     frequency = 2 * np.pi * np.fft.rfftfreq(_BINS) * np.maximum(bandwidth, 1.5)[:, None]
     # Wider kernels take over where values are sparse, which keeps tails from breaking into islands.
-    kernel = sum(weight * np.exp(-0.5 * (scale * frequency) ** 2) for weight, scale in ((0.9, 1), (0.1, 4)))
+    kernel = sum(
+        weight * np.exp(-0.5 * (scale * frequency) ** 2) for weight, scale in ((0.9, 1), (0.1, 4))
+    )
     return np.fft.irfft(np.fft.rfft(counts) * kernel)
 
 
@@ -69,7 +89,8 @@ def _peaks(density: Array, counts: Array, level: float, fewest: float) -> Array:
     """Return (start, peak, end), in bins, of the weightiest runs above a level."""
     level = np.clip(level, 1e-4 * density.max(), 0.9 * density.max())
     runs = np.flatnonzero(np.diff(density >= level, prepend=False, append=False)).reshape(-1, 2)
-    # Runs that nearly touch are one: across a gap that is short beside them, little is saved and much is risked.
+    # Runs that nearly touch are one: across a gap that is short beside them, little is saved and
+    # much is risked.
     while len(runs) > 1:
         lengths, gaps = np.diff(runs)[:, 0], runs[1:, 0] - runs[:-1, 1]
         closeness = gaps / np.maximum(lengths[1:], lengths[:-1])
@@ -81,7 +102,8 @@ def _peaks(density: Array, counts: Array, level: float, fewest: float) -> Array:
     kept = np.sort(np.argsort(-mass)[: np.clip((mass >= fewest).sum(), 1, _MOST_PIECES)])
     peaks = []
     for start, end in runs[kept]:
-        # The median of a run is steadier than its mode, and lies between modes that have not yet parted.
+        # The median of a run is steadier than its mode, and lies between modes that have not yet
+        # parted.
         running = np.cumsum(density[start:end])
         peaks.append((start, start + np.searchsorted(running, running[-1] / 2) + 0.5, end))
     return np.array(peaks)

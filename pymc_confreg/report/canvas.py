@@ -19,7 +19,11 @@ class Canvas:
     """A PlotCollection with one panel for each of ``titles``."""
 
     def __init__(
-        self, titles: Sequence[str], backend: str | None, size: tuple[float, float], pc_kwargs: Mapping[str, Any]
+        self,
+        titles: Sequence[str],
+        backend: str | None,
+        size: tuple[float, float],
+        pc_kwargs: Mapping[str, Any],
     ) -> None:
         self.name = backend or rcParams["plot.backend"]
         self.backend = import_module(f"arviz_plots.backend.{self.name}")
@@ -27,16 +31,30 @@ class Canvas:
         columns = min(options["col_wrap"], len(titles))
         scale = 1 if columns == 1 else 0.65
         rows = math.ceil(len(titles) / columns)
-        inches = (size[0] * columns * scale, size[1] * rows * (scale if len(titles) > 1 else 1.2) + 0.8)
-        figure: dict[str, Any] = {"figsize": inches, "figsize_units": "inches", "layout": "constrained"}
+        inches = (
+            size[0] * columns * scale,
+            size[1] * rows * (scale if len(titles) > 1 else 1.2) + 0.8,
+        )
+        figure: dict[str, Any] = {
+            "figsize": inches,
+            "figsize_units": "inches",
+            "layout": "constrained",
+        }
         if self.name != "matplotlib":
-            figure = {"figsize": tuple(round(100 * length) for length in inches), "figsize_units": "dots"}
+            figure = {
+                "figsize": tuple(round(100 * length) for length in inches),
+                "figsize_units": "dots",
+            }
         options["figure_kwargs"] = figure | dict(options.get("figure_kwargs", {}))
         panels = xr.Dataset({"region": ("panel", np.zeros(len(titles)))}, {"panel": list(titles)})
         self.collection = PlotCollection.wrap(panels, cols=["panel"], backend=self.name, **options)
         self.targets = [self.collection.get_target("region", {"panel": title}) for title in titles]
         self.colors = self.backend.get_default_aes("color", 6, {})
-        self.ink = "white" if self.backend.get_background_color() in ("black", "#000000", (0, 0, 0)) else "black"
+        self.ink = (
+            "white"
+            if self.backend.get_background_color() in ("black", "#000000", (0, 0, 0))
+            else "black"
+        )
         self.legend: dict[str, Any] = {}
 
     def draw(self, kind: str, label: str, *arguments: Any, **style: Any) -> None:
@@ -49,7 +67,9 @@ class Canvas:
             style |= {"name": label, "legendgroup": label, "showlegend": label not in self.legend}
         self.legend[label] = getattr(self.backend, kind)(*arguments, **style)
 
-    def dots(self, label: str, x: Array, y: Array, target: Any, diameter: float, **style: Any) -> None:
+    def dots(
+        self, label: str, x: Array, y: Array, target: Any, diameter: float, **style: Any
+    ) -> None:
         """Draw markers. Matplotlib sizes them by area, and the others by diameter."""
         if style.get("facecolor") == "none" and self.name != "matplotlib":
             style["facecolor"] = "rgba(0, 0, 0, 0)"
@@ -60,7 +80,11 @@ class Canvas:
         """Keep a user's text from being read as mathematics or markup."""
         if self.name == "plotly":
             return html.escape(str(text)).replace("$", "&#36;")
-        return str(text).replace("$", r"\$") if self.name == "matplotlib" else str(text).replace("$$", "$\u200b$")
+        return (
+            str(text).replace("$", r"\$")
+            if self.name == "matplotlib"
+            else str(text).replace("$$", "$\u200b$")
+        )
 
     def label(self, target: Any, x: Any, y: Any) -> None:
         """Name the axes."""
@@ -89,7 +113,13 @@ class Canvas:
         """Add the legend where the backend has not, and hand the collection over."""
         if self.name == "matplotlib":
             figure = self.collection.viz["figure"].item()
-            figure.legend(self.legend.values(), self.legend.keys(), loc="outside upper center", ncols=3, frameon=False)
+            figure.legend(
+                self.legend.values(),
+                self.legend.keys(),
+                loc="outside upper center",
+                ncols=3,
+                frameon=False,
+            )
         return self.collection
 
 
@@ -101,4 +131,6 @@ def time_places(times: pd.Index) -> Array:
         return times.tz_localize(None).to_numpy()
     if isinstance(times, pd.TimedeltaIndex):
         return times.total_seconds().to_numpy()
-    return times.to_numpy(dtype=float) if times.dtype.kind in "iuf" else np.arange(float(len(times)))
+    return (
+        times.to_numpy(dtype=float) if times.dtype.kind in "iuf" else np.arange(float(len(times)))
+    )

@@ -51,8 +51,8 @@ def plot_phase(
     pair = tracks(result.region.layout, var_names, coords)
     if len(pair) != 2 or not pair[0].times.equals(pair[1].times):
         raise ConfregError(
-            f"The phase plane takes two series with the same times, not {len(pair)}. Choose them with var_names "
-            "or coords."
+            f"The phase plane takes two series with the same times, not {len(pair)}. Choose them "
+            "with var_names or coords."
         )
     canvas = Canvas(["phase plane"], backend, (7.0, 4.5), pc_kwargs)
     (target,), color = canvas.targets, canvas.colors[0]
@@ -61,7 +61,10 @@ def plot_phase(
     lower, upper = result.region.pieces
     stride = check_count("every", max(1, len(pair[0].cells) // 25) if every is None else every)
     for i, j in zip(pair[0].cells[::stride], pair[1].cells[::stride], strict=True):
-        together = isinstance(geometry, Ellipsoids) and result.region.layout.group[i] == result.region.layout.group[j]
+        together = (
+            isinstance(geometry, Ellipsoids)
+            and result.region.layout.group[i] == result.region.layout.group[j]
+        )
         if together:
             outlines = [geometry.outline(i, j)]  # type: ignore[attr-defined]
         else:
@@ -71,7 +74,9 @@ def plot_phase(
                 for c, d in zip(lower[j], upper[j], strict=True)
             ]
             outlines = [
-                np.array([[a, b, b, a, a], [c, c, d, d, c]]) for a, b, c, d in boxes if np.isfinite([a, b, c, d]).all()
+                np.array([[a, b, b, a, a], [c, c, d, d, c]])
+                for a, b, c, d in boxes
+                if np.isfinite([a, b, c, d]).all()
             ]
         for outline in outlines:
             canvas.draw("line", label, *outline, target, color=color, width=1, alpha=0.7)
@@ -84,7 +89,11 @@ def plot_phase(
 
 
 def plot_exits(
-    exits: ExitTimes, *, var_names: str | Sequence[str] | None = None, backend: str | None = None, **pc_kwargs: Any
+    exits: ExitTimes,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    backend: str | None = None,
+    **pc_kwargs: Any,
 ) -> PlotCollection:
     """Plot when each variable first leaves, and the certified bound for each horizon.
 
@@ -112,9 +121,25 @@ def plot_exits(
     styles = canvas.backend.get_default_aes("linestyle", 4, {})
     for i, name in enumerate(as_names(var_names) or list(exits.distribution)):
         style = {"color": canvas.colors[i % 6], "linestyle": styles[i % 4]}
-        canvas.draw("line", f"first exit of {canvas.text(name)}", x, exits.distribution[name].values, first, **style)
+        canvas.draw(
+            "line",
+            f"first exit of {canvas.text(name)}",
+            x,
+            exits.distribution[name].values,
+            first,
+            **style,
+        )
     bound = f"certified δ ({percent(exits.confidence)} confidence)"
-    canvas.draw("fill_between_y", bound, x, np.zeros(len(x)), exits.delta.values, so_far, color="gray", alpha=0.35)
+    canvas.draw(
+        "fill_between_y",
+        bound,
+        x,
+        np.zeros(len(x)),
+        exits.delta.values,
+        so_far,
+        color="gray",
+        alpha=0.35,
+    )
     canvas.draw("line", "seen to have left", x, exits.left.values, so_far, color=canvas.ink)
     for target, name in ((first, "share that first leaves"), (so_far, "share that has left")):
         canvas.label(target, dim, name)
@@ -123,7 +148,11 @@ def plot_exits(
 
 
 def plot_propagation(
-    moments: xr.Dataset, *, coords: Mapping[str, Any] | None = None, backend: str | None = None, **pc_kwargs: Any
+    moments: xr.Dataset,
+    *,
+    coords: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    **pc_kwargs: Any,
 ) -> PlotCollection:
     """Plot the mean, the pointwise band of two sds, and the variance split of an ODE's solution.
 
@@ -144,7 +173,10 @@ def plot_propagation(
     >>> plot = cr.plot_propagation(moments)
     """
     moments = moments.sel(
-        {dim: labels if isinstance(labels, slice) else np.atleast_1d(labels) for dim, labels in (coords or {}).items()}
+        {
+            dim: labels if isinstance(labels, slice) else np.atleast_1d(labels)
+            for dim, labels in (coords or {}).items()
+        }
     )
     states, t = moments["state"].values.tolist(), moments["time"].values
     titles = [f"{kind} {state}" for state in states for kind in ("mean", "variance")]
@@ -169,7 +201,14 @@ def plot_propagation(
             ("numerical", {"color": canvas.colors[1], "linestyle": dashed}),
         ):
             variance = own[f"cov_{part}"].values
-            canvas.draw("line", f"{part} variance", t, np.where(variance > 0, variance, np.nan), split, **style)
+            canvas.draw(
+                "line",
+                f"{part} variance",
+                t,
+                np.where(variance > 0, variance, np.nan),
+                split,
+                **style,
+            )
         canvas.backend.yscale(split, "log")
         canvas.label(band, "time", f"y[{state}]")
         canvas.label(split, "time", f"variance of y[{state}]")

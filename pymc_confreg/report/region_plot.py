@@ -25,7 +25,9 @@ MAX_PANELS = 40
 class Track:
     """One scalar series of a layout: its cells in time order, and their times."""
 
-    def __init__(self, layout: Layout, name: str, selection: Mapping[str, Any], cells: Array, times: pd.Index) -> None:
+    def __init__(
+        self, layout: Layout, name: str, selection: Mapping[str, Any], cells: Array, times: pd.Index
+    ) -> None:
         self.name, self.selection, self.cells, self.times = name, selection, cells, times
         self.time_dim = layout.time_dim(name)
         self.title = name + (f"[{', '.join(map(str, selection.values()))}]" if selection else "")
@@ -46,7 +48,8 @@ def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> 
         numbers = layout.dataset(np.arange(layout.size)).sel(coords)
     except KeyError as error:
         raise ConfregError(
-            f"coords does not match the region, whose dims are {listing(layout.outputs.dims)}: {error}"
+            f"coords does not match the region, whose dims are {listing(layout.outputs.dims)}: "
+            f"{error}"
         ) from error
     found: list[Track] = []
     for name in names:
@@ -54,11 +57,19 @@ def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> 
         others = [dim for dim in layout.dims(name) if dim != time_dim]
         rows = cells.transpose(*others, ...).values.reshape(-1, cells.sizes.get(time_dim, 1))
         if len(found) + len(rows) > MAX_PANELS:
-            raise LimitError(f"That would be over {MAX_PANELS} panels. Choose some with var_names or coords.")
+            raise LimitError(
+                f"That would be over {MAX_PANELS} panels. Choose some with var_names or coords."
+            )
         times = as_index(cells.get_index(time_dim)) if time_dim else pd.Index([name])
         order = times.argsort() if times.dtype.kind in "iufmM" else np.arange(len(times))
-        for row, labels in zip(rows, itertools.product(*(cells.get_index(dim) for dim in others)), strict=True):
-            found.append(Track(layout, name, dict(zip(others, labels, strict=True)), row[order], times[order]))
+        for row, labels in zip(
+            rows, itertools.product(*(cells.get_index(dim) for dim in others)), strict=True
+        ):
+            found.append(
+                Track(
+                    layout, name, dict(zip(others, labels, strict=True)), row[order], times[order]
+                )
+            )
     return found
 
 
@@ -87,7 +98,8 @@ def plot_region(
     compare : mapping of str to CertifiedRegion, optional
         Other regions on the same points, drawn as outlines under these names.
     history : int, optional
-        How many observed points to show before the forecast; by default three times its length, and at least 24.
+        How many observed points to show before the forecast; by default three times its length, and
+        at least 24.
     num_samples : int
         Simulated trajectories to show, up to 8.
     pointwise : bool
@@ -110,14 +122,19 @@ def plot_region(
     for other in [*several[1:], *(compare or {}).values()]:
         other.region.on(layout)
     shown, preview = tracks(layout, var_names, coords), widest.preview
-    real = np.empty((layout.size, 0)) if observed is None else read_paths(layout, observed, partial=True)[0]
+    real = (
+        np.empty((layout.size, 0))
+        if observed is None
+        else read_paths(layout, observed, partial=True)[0]
+    )
     outside = np.zeros(real.shape, dtype=bool)
     if real.size and not isinstance(widest.region.geometry, Verdicts):
         outside = widest.region.outside(widest.region.support.screen(real)[0]) & ~np.isnan(real)
     canvas = Canvas([track.title for track in shown], backend, (8.5, 3.0), pc_kwargs)
     histories = [_history(widest, track, history) for track in shown]
     longest = {
-        t.time_dim: h[0] for t, h in sorted(zip(shown, histories, strict=True), key=lambda pair: len(pair[1][1]))
+        t.time_dim: h[0]
+        for t, h in sorted(zip(shown, histories, strict=True), key=lambda pair: len(pair[1][1]))
     }
     for track, target, (past_times, past) in zip(shown, canvas.targets, histories, strict=True):
         if not len(past):
@@ -128,9 +145,15 @@ def plot_region(
         places = time_places(times)
         x, cells = places[len(past) :], track.cells
         if len(past):
-            canvas.draw("line", "observed", places[: len(past)], past, target, color=canvas.ink, width=1.2)
+            canvas.draw(
+                "line", "observed", places[: len(past)], past, target, color=canvas.ink, width=1.2
+            )
         seen = np.concatenate(
-            [past, preview.examples[cells].ravel(), *(end[cells].ravel() for end in widest.region.pieces)]
+            [
+                past,
+                preview.examples[cells].ravel(),
+                *(end[cells].ravel() for end in widest.region.pieces),
+            ]
         )
         seen = seen[np.isfinite(seen)]
         frame = seen.min() - 0.1 * np.ptp(seen), seen.max() + 0.1 * np.ptp(seen)
@@ -139,27 +162,54 @@ def plot_region(
         for i, (name, other) in enumerate((compare or {}).items()):
             _draw_outline(canvas, target, canvas.text(name), other, track, x, i)
         for path in preview.examples[cells, :num_samples].T if not track.n_states else ():
-            canvas.draw("line", "simulated paths", x, path, target, color="gray", width=0.6, alpha=0.7)
+            canvas.draw(
+                "line", "simulated paths", x, path, target, color="gray", width=0.6, alpha=0.7
+            )
         if pointwise and not track.n_states:
             held = np.nan if layout.by else float(widest.certificate.joint["pointwise_coverage"])
-            label = f"pointwise {percent(preview.prob)} band" + (f" (holds {held:.0%})" if np.isfinite(held) else "")
+            label = f"pointwise {percent(preview.prob)} band" + (
+                f" (holds {held:.0%})" if np.isfinite(held) else ""
+            )
             dashed = canvas.backend.get_default_aes("linestyle", 2, {})[1]
             for edge in (preview.pointwise_lower[cells], preview.pointwise_upper[cells]):
                 if np.isfinite(edge).all():
-                    canvas.draw("line", label, x, edge, target, color=canvas.colors[1], linestyle=dashed, width=1.3)
-        canvas.draw("line", "center", x, preview.center[cells], target, color=canvas.colors[0], width=2)
+                    canvas.draw(
+                        "line",
+                        label,
+                        x,
+                        edge,
+                        target,
+                        color=canvas.colors[1],
+                        linestyle=dashed,
+                        width=1.3,
+                    )
+        canvas.draw(
+            "line", "center", x, preview.center[cells], target, color=canvas.colors[0], width=2
+        )
         for path, left in zip(real[cells].T, outside[cells].T, strict=True):
             canvas.dots("held out", x, path, target, 3.8 if len(x) < 150 else 1.5, color=canvas.ink)
             if left.any():
-                canvas.dots("outside", x[left], path[left], target, 9, facecolor="none", edgecolor=canvas.colors[3])
+                canvas.dots(
+                    "outside",
+                    x[left],
+                    path[left],
+                    target,
+                    9,
+                    facecolor="none",
+                    edgecolor=canvas.colors[3],
+                )
         canvas.label(target, track.time_dim or "", track.title)
         if np.ptp(deltas := np.ravel(widest.delta)):
-            canvas.backend.title(f"holds {percent(1 - deltas[layout.group[cells[0]]])} of whole paths", target)
+            canvas.backend.title(
+                f"holds {percent(1 - deltas[layout.group[cells[0]]])} of whole paths", target
+            )
         canvas.time_ticks(target, times, places)
         if len(past) and canvas.name == "matplotlib":
             canvas.backend.xlim((places[0], places[-1] + (places[-1] - places[-2])), target)
         if track.n_states:
-            canvas.backend.yticks(np.arange(track.n_states), [str(i) for i in range(track.n_states)], target)
+            canvas.backend.yticks(
+                np.arange(track.n_states), [str(i) for i in range(track.n_states)], target
+            )
     return canvas.finish()
 
 
@@ -169,10 +219,17 @@ def _history(result: CertifiedRegion, track: Track, count: int | None) -> tuple[
     if history is not None and track.name in history and track.time_dim in history.indexes:
         series = history[track.name]
         if all(label in series.get_index(dim) for dim, label in track.selection.items()):
-            series = series.isel({dim: series.get_index(dim).get_loc(label) for dim, label in track.selection.items()})
+            series = series.isel(
+                {
+                    dim: series.get_index(dim).get_loc(label)
+                    for dim, label in track.selection.items()
+                }
+            )
             times = as_index(series.get_index(track.time_dim))
             if times.dtype.kind == track.times.dtype.kind and not times.isin(track.times).any():
-                start = max(0, len(times) - (max(24, 3 * len(track.times)) if count is None else count))
+                start = max(
+                    0, len(times) - (max(24, 3 * len(track.times)) if count is None else count)
+                )
                 return times[start:], series.values[start:]
     return pd.Index([]), np.empty(0)
 
@@ -185,7 +242,14 @@ def _draw_outline(
     style = canvas.backend.get_default_aes("linestyle", 4, {})[2 + i % 2]
     if track.n_states or (np.isfinite(lower).sum(axis=1) > 1).any():
         for ends in np.hstack([lower, upper]).T:
-            canvas.dots(f"{label}: {'states' if track.n_states else 'ends'}", x, ends, target, 3.5, color=color)
+            canvas.dots(
+                f"{label}: {'states' if track.n_states else 'ends'}",
+                x,
+                ends,
+                target,
+                3.5,
+                color=color,
+            )
         return
     for edge in (np.nanmin(lower, axis=1), np.nanmax(upper, axis=1)):
         canvas.draw("line", label, x, edge, target, color=color, linestyle=style, width=1.4)
@@ -220,21 +284,39 @@ def _draw_region(
         )
         for edge in (np.nanmin(lower, axis=1), np.nanmax(upper, axis=1)):
             if np.isfinite(edge).any():
-                canvas.backend.line(x, np.where(np.isinf(edge), np.nan, edge), target, color=color, width=0.8)
+                canvas.backend.line(
+                    x, np.where(np.isinf(edge), np.nan, edge), target, color=color, width=0.8
+                )
         return
     # Pieces of neighbouring steps need not connect, so each is a box as wide as its step.
-    halves = np.diff(x) / 2 if len(x) > 1 else np.array([np.timedelta64(12, "h") if x.dtype.kind == "M" else 0.5])
+    halves = (
+        np.diff(x) / 2
+        if len(x) > 1
+        else np.array([np.timedelta64(12, "h") if x.dtype.kind == "M" else 0.5])
+    )
     sides = np.stack(
-        [x - np.append(halves[:1], halves)[: len(x)], x + np.append(halves, halves[-1:])[-len(x) :]], axis=1
+        [
+            x - np.append(halves[:1], halves)[: len(x)],
+            x + np.append(halves, halves[-1:])[-len(x) :],
+        ],
+        axis=1,
     )
     pad = 0.35 * bool(track.n_states)
     for bottom, top in zip(low.T - pad, high.T + pad, strict=True):
         if canvas.name == "matplotlib":
             gaps = np.array([0, 0, np.nan])
-            boxes = [(sides[:, [0, 1, 1]].ravel(), (bottom[:, None] + gaps).ravel(), (top[:, None] + gaps).ravel())]
+            boxes = [
+                (
+                    sides[:, [0, 1, 1]].ravel(),
+                    (bottom[:, None] + gaps).ravel(),
+                    (top[:, None] + gaps).ravel(),
+                )
+            ]
         else:
             boxes = [
-                (ends, np.full(2, a), np.full(2, b)) for ends, a, b in zip(sides, bottom, top, strict=True) if a <= b
+                (ends, np.full(2, a), np.full(2, b))
+                for ends, a, b in zip(sides, bottom, top, strict=True)
+                if a <= b
             ]
         for box in boxes:
             canvas.draw("fill_between_y", label, *box, target, color=color, alpha=alpha + 0.1)

@@ -20,7 +20,9 @@ class Summary(pd.DataFrame):
 
     def _repr_html_(self) -> str:
         table = self.to_html(border=0, **formats(60))
-        return table + "".join(f"<p>{html.escape(note)}</p>" for note in self.attrs.get("notes", ()))
+        return table + "".join(
+            f"<p>{html.escape(note)}</p>" for note in self.attrs.get("notes", ())
+        )
 
 
 def as_results(results: CertifiedRegion | Sequence[CertifiedRegion]) -> list[CertifiedRegion]:
@@ -28,7 +30,8 @@ def as_results(results: CertifiedRegion | Sequence[CertifiedRegion]) -> list[Cer
     several: list[Any] = list(results) if isinstance(results, list | tuple) else [results]
     if not several or not all(isinstance(result, CertifiedRegion) for result in several):
         raise ConfregError(
-            f"Pass what confidence_region, certify or posterior_to_confidence returns; got {type(results).__name__}."
+            "Pass what confidence_region, certify or posterior_to_confidence returns; got "
+            f"{type(results).__name__}."
         )
     return several
 
@@ -43,10 +46,11 @@ def summary(result: CertifiedRegion | Sequence[CertifiedRegion]) -> pd.DataFrame
     Returns
     -------
     DataFrame
-        ``delta`` and ``delta_lower``, the bounds on the probability of leaving; ``confidence``; ``coverage``, the
-        share of trajectories seen inside; ``n_samples`` and ``n_effective``; ``delta_paper``, Lemma 1 of Lederer
-        et al., where trajectories are independent; ``pointwise_coverage``, the share of whole trajectories in
-        the pointwise band of the same level; and ``mean_width``. Columns that do not apply are left out.
+        ``delta`` and ``delta_lower``, the bounds on the probability of leaving; ``confidence``;
+        ``coverage``, the share of trajectories seen inside; ``n_samples`` and ``n_effective``;
+        ``delta_paper``, Lemma 1 of Lederer et al., where trajectories are independent;
+        ``pointwise_coverage``, the share of whole trajectories in the pointwise band of the same
+        level; and ``mean_width``. Columns that do not apply are left out.
 
     Examples
     --------
@@ -62,5 +66,7 @@ def summary(result: CertifiedRegion | Sequence[CertifiedRegion]) -> pd.DataFrame
         if len(several) == 1
         else pd.concat(tables, keys=[one.preview.prob for one in several], names=["prob", None])
     )
-    table.attrs["notes"] = list(dict.fromkeys([one.describe()[0] for one in several] + several[-1].describe()))
+    table.attrs["notes"] = list(
+        dict.fromkeys([one.describe()[0] for one in several] + several[-1].describe())
+    )
     return table

@@ -27,7 +27,10 @@ _CAVEATS = {
 
 @functools.cache
 def _installed_versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in ("pymc-confreg", "pymc", "pytensor", "numpy", "numba", "xarray")}
+    return {
+        name: metadata.version(name)
+        for name in ("pymc-confreg", "pymc", "pytensor", "numpy", "numba", "xarray")
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,14 +42,15 @@ class Certificate:
     confidence : float
         It holds for each group by itself.
     given : {"model", "posterior", "draws", "paths", "data"}
-        What the claim is about: a model with no draws behind it, its posterior, the stored draws, the source of
-        independent stored paths, or of real trajectories.
+        What the claim is about: a model with no draws behind it, its posterior, the stored draws,
+        the source of independent stored paths, or of real trajectories.
     method : str
         The bound that turned counts into δ.
     n_samples : int
         The trajectories that were counted.
     n_nonfinite, n_clipped : int
-        Those with NaN or infinite values, which count as outside, and those that ``support`` clipped.
+        Those with NaN or infinite values, which count as outside, and those that ``support``
+        clipped.
     joint, variables : Dataset
         The figures by group, and by variable and group: ``delta``, ``delta_lower``, ``coverage``,
         ``n_effective``, ``delta_paper`` and ``pointwise_coverage``.
@@ -73,7 +77,9 @@ class Certificate:
     assumptions: tuple[str, ...] = ()
     fresh: tuple[str, ...] = ()
     seed: int | None = None
-    versions: dict[str, str] = field(default_factory=lambda: dict(_installed_versions()), repr=False)
+    versions: dict[str, str] = field(
+        default_factory=lambda: dict(_installed_versions()), repr=False
+    )
 
     def _figure(self, name: str) -> Any:
         return self.joint[name].copy() if self.joint.dims else float(self.joint[name])
@@ -111,17 +117,24 @@ class Certificate:
     def sentence(self, region: str) -> str:
         """State the guarantee."""
         worst = float(self.joint["delta"].max())
-        each = f"For each {' and '.join(map(str, self.joint.dims))} by itself, with" if self.joint.dims else "With"
+        each = (
+            f"For each {' and '.join(map(str, self.joint.dims))} by itself, with"
+            if self.joint.dims
+            else "With"
+        )
         varies = " at worst" * bool(np.ptp(self.joint["delta"].values))
         return (
-            f"{each} {100 * self.confidence:.10g}% confidence, {_SUBJECTS[self.given]} stays inside {region} "
-            f"with probability at least {percent(1 - worst)} (δ = {rounded_up(worst):g}{varies})."
+            f"{each} {100 * self.confidence:.10g}% confidence, {_SUBJECTS[self.given]} stays "
+            f"inside {region} with probability at least {percent(1 - worst)} (δ = "
+            f"{rounded_up(worst):g}{varies})."
         )
 
     def notes(self) -> list[str]:
         """State what the guarantee does and does not cover."""
         notes = []
-        if self.stopped or (self.prob is not None and (self.joint["delta"] != miss_probability(self.prob)).any()):
+        if self.stopped or (
+            self.prob is not None and (self.joint["delta"] != miss_probability(self.prob)).any()
+        ):
             verdicts = xr.DataArray(self.verdict).values.ravel().tolist()
             counts = [
                 f"{v} for {verdicts.count(v)} of {len(verdicts)} groups" if self.joint.dims else v
@@ -139,12 +152,15 @@ class Certificate:
         notes += [_CAVEATS[self.given]] if self.given in _CAVEATS else []
         if self.n_nonfinite:
             notes.append(
-                f"{self.n_nonfinite:,} of {self.n_samples:,} trajectories had NaN or infinite values; they "
-                "count as outside."
+                f"{self.n_nonfinite:,} of {self.n_samples:,} trajectories had NaN or infinite "
+                "values; they count as outside."
             )
         if self.fresh:
             names = listing(self.fresh, 50)
-            notes.append(f"Drawn fresh for each trajectory (time series go on from their last state): {names}.")
+            notes.append(
+                "Drawn fresh for each trajectory (time series go on from their last state): "
+                f"{names}."
+            )
         return [*notes, *self.assumptions]
 
 

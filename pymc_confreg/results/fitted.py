@@ -49,13 +49,15 @@ class FittedRegion:
         own = self.layout
         for name in own.names:
             same = own.dims(name) == layout.dims(name) and all(
-                np.array_equal(positions(own.labels(d), layout.labels(d), d), np.arange(len(layout.labels(d))))
+                np.array_equal(
+                    positions(own.labels(d), layout.labels(d), d), np.arange(len(layout.labels(d)))
+                )
                 for d in own.dims(name)
             )
             if not same:
                 raise ConfregError(
-                    f"The region and the simulator differ in the dims or labels of {name!r}. Simulate the same "
-                    "points, in the same order."
+                    f"The region and the simulator differ in the dims or labels of {name!r}. "
+                    "Simulate the same points, in the same order."
                 )
         return replace(self, layout=layout)
 
@@ -91,7 +93,9 @@ class FittedRegion:
     def _exits(self, paths: Any, partial: bool) -> tuple[Array, xr.DataArray]:
         values, counter = read_paths(self.layout, paths, partial)
         if partial and isinstance(self.geometry, Verdicts):
-            raise ConfregError("A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band.")
+            raise ConfregError(
+                "A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band."
+            )
         screened, nonfinite, _ = self.support.screen(values)
         outside = self.outside(screened, nonfinite > 0)
         return outside & ~np.isnan(values) if partial else outside, counter
@@ -100,26 +104,36 @@ class FittedRegion:
         """Read real trajectories as new evidence, with their fingerprints."""
         values, counter = read_paths(self.layout, paths)
         if "draw" in counter.coords or "draw" in counter.dims:
-            raise ConfregError("These paths have a 'draw', so they come from a posterior. Pass real trajectories.")
+            raise ConfregError(
+                "These paths have a 'draw', so they come from a posterior. Pass real trajectories."
+            )
         if (np.nan_to_num(values[self.layout.integer], posinf=0, neginf=0) % 1).any():
-            raise ConfregError("The region is for whole numbers, but the real trajectories have fractions. Round them.")
+            raise ConfregError(
+                "The region is for whole numbers, but the real trajectories have fractions. "
+                "Round them."
+            )
         named = {name: values[rows].T for name, rows in self.layout.rows.items()}
         real = Draws(np.zeros(1), np.arange(counter.size), named)
         if real.unseen(self.evidence).size < counter.size:
             raise NotCertifiableError(
-                "Some of these trajectories shaped or calibrated the region. Pass ones that it never saw."
+                "Some of these trajectories shaped or calibrated the region. Pass ones that it "
+                "never saw."
             )
         return values, counter, real.fingerprints()
 
     def _label(self, values: Array, counter: xr.DataArray, name: str) -> xr.DataArray:
         groups = self.layout.by_group(np.zeros(self.layout.n_groups))
         shaped = values.T.reshape(counter.shape + groups.shape)
-        return xr.DataArray(shaped, {**counter.coords, **groups.coords}, counter.dims + groups.dims, name)
+        return xr.DataArray(
+            shaped, {**counter.coords, **groups.coords}, counter.dims + groups.dims, name
+        )
 
     def contains(self, paths: Any, partial: bool = False) -> xr.DataArray:
         """Tell whether each trajectory stays inside. See :meth:`CertifiedRegion.contains`."""
         outside, counter = self._exits(paths, partial)
-        return self._label(~any_by(outside, self.layout.group, self.layout.n_groups), counter, "inside")
+        return self._label(
+            ~any_by(outside, self.layout.group, self.layout.n_groups), counter, "inside"
+        )
 
     def first_exit(self, paths: Any, partial: bool = False) -> xr.DataArray:
         """Find when each trajectory first leaves. See :meth:`CertifiedRegion.first_exit`."""

@@ -83,7 +83,9 @@ class CertifiedRegion:
     def size(self) -> Any:
         """Length, area, volume or number of states, averaged over time: a float, or a DataArray with ``by``."""
         with np.errstate(over="ignore"):
-            size = self.region.layout.by_group(np.exp(log_size(self.region.widths, self.region.layout)))
+            size = self.region.layout.by_group(
+                np.exp(log_size(self.region.widths, self.region.layout))
+            )
         return size if size.dims else float(size)
 
     def contains(self, paths: Any, partial: bool = False) -> xr.DataArray:
@@ -92,8 +94,8 @@ class CertifiedRegion:
         Parameters
         ----------
         paths : Dataset, DataArray, Series, DataFrame, array_like or a mapping by variable
-            Matched by label where there are labels. Further dimensions, or leading axes, count trajectories.
-            NaN counts as outside, and missing labels are an error.
+            Matched by label where there are labels. Further dimensions, or leading axes, count
+            trajectories. NaN counts as outside, and missing labels are an error.
         partial : bool
             Judge only the points that are there: missing labels and NaN are not yet seen.
 
@@ -137,7 +139,10 @@ class CertifiedRegion:
         ]
         if region.support.is_limited:
             share = certificate.n_clipped / certificate.n_samples
-            lines.append(f"It covers the values clipped to the support; {share:.1%} of trajectories were clipped.")
+            lines.append(
+                f"It covers the values clipped to the support; {share:.1%} of trajectories were "
+                "clipped."
+            )
         return lines
 
     def __repr__(self) -> str:

@@ -28,7 +28,16 @@ GROUP = "confidence_region"
 # The names of these classes and of their fields are the format: renaming one needs a migration.
 _RECORDS = {
     kind.__name__: kind
-    for kind in (Intervals, Ellipsoids, StateSets, WithStates, Verdicts, Support, Certificate, Preview)
+    for kind in (
+        Intervals,
+        Ellipsoids,
+        StateSets,
+        WithStates,
+        Verdicts,
+        Support,
+        Certificate,
+        Preview,
+    )
 }
 
 
@@ -36,7 +45,10 @@ def to_datatree(region: FittedRegion, certificate: Certificate, preview: Preview
     """Lay a result out as groups. ``edges`` and ``center`` are for people; the rest is for :func:`read`."""
     layout = region.layout
     edges = xr.concat([region.lower, region.upper], pd.Index(["lower", "upper"], name="ci_bound"))
-    groups = {"edges": _plain_labels(edges), "center": _plain_labels(layout.dataset(preview.center))}
+    groups = {
+        "edges": _plain_labels(edges),
+        "center": _plain_labels(layout.dataset(preview.center)),
+    }
     content = {"outputs": layout.outputs, "geometry": region.geometry, "support": region.support}
     content |= {"evidence": dict(region.evidence), "certificate": certificate, "preview": preview}
     index = _pack(content | {"name": region.name, "by": layout.by}, "parts", groups)
@@ -53,8 +65,9 @@ def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
         with h5py.File(target) as existing:
             if set(existing) - {GROUP}:
                 raise ConfregError(
-                    f"{path} holds other data, which saving here would erase. Choose another path, or add "
-                    "result.to_datatree() to the trace with idata.update and save that."
+                    f"{path} holds other data, which saving here would erase. Choose another "
+                    "path, or add result.to_datatree() to the trace with idata.update and save "
+                    "that."
                 )
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".confreg-") as folder:
         draft = Path(folder, target.name)
@@ -69,15 +82,19 @@ def read(source: str | os.PathLike[str] | xr.DataTree) -> tuple[FittedRegion, Ce
             return read(opened)
     tree: Any = source.children.get(GROUP, source)
     if "format_version" not in tree.attrs:
-        raise ConfregError(f"There is no saved result here (no group {GROUP!r}). Pass what to_netcdf wrote.")
+        raise ConfregError(
+            f"There is no saved result here (no group {GROUP!r}). Pass what to_netcdf wrote."
+        )
     if tree.attrs["format_version"] > FORMAT:
         raise ConfregError(
-            f"This result has format {tree.attrs['format_version']}, and this version of pymc-confreg reads up to "
-            f"{FORMAT}. Upgrade pymc-confreg."
+            f"This result has format {tree.attrs['format_version']}, and this version of "
+            f"pymc-confreg reads up to {FORMAT}. Upgrade pymc-confreg."
         )
     parts = _unpack(json.loads(tree.attrs["index"]), tree)
     layout = Layout(parts["outputs"], parts["by"])
-    region = FittedRegion(parts["name"], layout, parts["geometry"], parts["support"], parts["evidence"])
+    region = FittedRegion(
+        parts["name"], layout, parts["geometry"], parts["support"], parts["evidence"]
+    )
     return region, parts["certificate"], parts["preview"]
 
 
@@ -85,21 +102,33 @@ def _pack(item: Any, path: str, groups: dict[str, xr.Dataset]) -> Any:
     """Describe an item in JSON, moving its arrays into ``groups``."""
     if isinstance(item, np.ndarray):
         name = f"array_{len(groups.setdefault('arrays', xr.Dataset()))}"
-        groups["arrays"][name] = ([f"{name}_axis_{i}" for i in range(item.ndim)], item.copy(), {"of": path})
+        groups["arrays"][name] = (
+            [f"{name}_axis_{i}" for i in range(item.ndim)],
+            item.copy(),
+            {"of": path},
+        )
         return {"array": name}
     if isinstance(item, xr.Dataset):
         groups[path] = _plain_labels(item)
         return {"dataset": path, "order": list(item)}
     if isinstance(item, dict):
         return {
-            "fields": {key: _pack(value, f"{path}_{key}".removeprefix("parts_"), groups) for key, value in item.items()}
+            "fields": {
+                key: _pack(value, f"{path}_{key}".removeprefix("parts_"), groups)
+                for key, value in item.items()
+            }
         }
     if _RECORDS.get(type(item).__name__) is type(item):
-        fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item) if field.name != "test"}
+        fields = {
+            field.name: getattr(item, field.name)
+            for field in dataclasses.fields(item)
+            if field.name != "test"
+        }
         return _pack(fields, path, groups) | {"record": type(item).__name__}
     if not isinstance(item, str | int | float | tuple | None):
         raise ConfregError(
-            f"A region of type {type(item).__name__} cannot be saved. Save result.lower and result.upper."
+            f"A region of type {type(item).__name__} cannot be saved. Save result.lower and "
+            "result.upper."
         )
     return item
 
@@ -110,7 +139,9 @@ def _unpack(entry: Any, tree: Any) -> Any:
     if "array" in entry:
         return np.array(tree["arrays"][entry["array"]].values)
     if "dataset" in entry:
-        return _own_labels(tree[entry["dataset"]].to_dataset(inherit=False).compute()[entry["order"]])
+        return _own_labels(
+            tree[entry["dataset"]].to_dataset(inherit=False).compute()[entry["order"]]
+        )
     fields = {key: _unpack(value, tree) for key, value in entry["fields"].items()}
     return _RECORDS[entry["record"]](**fields) if "record" in entry else fields
 
@@ -122,10 +153,14 @@ def _plain_labels(data: xr.Dataset) -> xr.Dataset:
         if isinstance(index, pd.PeriodIndex):
             data = data.assign_coords({dim: (dim, index.to_timestamp(), {"period": index.freqstr})})
         elif getattr(index, "tz", None):
-            data = data.assign_coords({dim: (dim, index.tz_convert(None), {"time_zone": str(index.tz)})})
+            data = data.assign_coords(
+                {dim: (dim, index.tz_convert(None), {"time_zone": str(index.tz)})}
+            )
         elif index.dtype.kind == "O":
             is_text = all(isinstance(label, str) for label in index)
-            texts = [label if is_text else json.dumps(label, default=_json_label) for label in index]
+            texts = [
+                label if is_text else json.dumps(label, default=_json_label) for label in index
+            ]
             data = data.assign_coords({dim: (dim, np.array(texts), {} if is_text else {"json": 1})})
     return data
 
@@ -140,8 +175,13 @@ def _own_labels(data: xr.Dataset) -> xr.Dataset:
         if "period" in attrs:
             data = data.assign_coords({dim: index.to_period(attrs["period"])})
         elif "time_zone" in attrs:
-            data = data.assign_coords({dim: index.tz_localize("UTC").tz_convert(attrs["time_zone"])})
+            data = data.assign_coords(
+                {dim: index.tz_localize("UTC").tz_convert(attrs["time_zone"])}
+            )
         elif "json" in attrs:
-            labels = [tuple(label) if isinstance(label, list) else label for label in map(json.loads, index)]
+            labels = [
+                tuple(label) if isinstance(label, list) else label
+                for label in map(json.loads, index)
+            ]
             data = data.assign_coords({dim: pd.Index(labels, tupleize_cols=False)})
     return data.drop_encoding()

@@ -8,7 +8,15 @@ import pandas as pd
 from pymc_confreg.results.certificate import Certificate, rounded_up
 from pymc_confreg.results.fitted import FittedRegion
 
-_COLUMNS = ["delta", "delta_lower", "confidence", "coverage", "n_samples", "n_effective", "delta_paper"]
+_COLUMNS = [
+    "delta",
+    "delta_lower",
+    "confidence",
+    "coverage",
+    "n_samples",
+    "n_effective",
+    "delta_paper",
+]
 _COLUMNS += ["pointwise_coverage", "mean_width"]
 
 
@@ -21,17 +29,27 @@ def tabulate(region: FittedRegion, certificate: Certificate) -> pd.DataFrame:
         groups = [f"[{', '.join(map(str, label))}]" for label in labels]
     joint = "joint" if "joint" not in layout.names else "(joint)"
     figures = {
-        str(name): np.append(certificate.variables[name].values.ravel(), certificate.joint[name].values.ravel())
+        str(name): np.append(
+            certificate.variables[name].values.ravel(), certificate.joint[name].values.ravel()
+        )
         for name in certificate.joint
     }
     widths = np.bincount(layout.part, region.widths) / np.bincount(layout.part)
-    table = pd.DataFrame(figures, [name + group for name in [*layout.names, joint] for group in groups]).assign(
+    table = pd.DataFrame(
+        figures, [name + group for name in [*layout.names, joint] for group in groups]
+    ).assign(
         confidence=certificate.confidence,
         n_samples=certificate.n_samples,
         n_effective=np.floor(figures["n_effective"]).astype(int),
-        mean_width=np.append(widths, widths if len(layout.names) == 1 else np.full(len(groups), np.nan)),
+        mean_width=np.append(
+            widths, widths if len(layout.names) == 1 else np.full(len(groups), np.nan)
+        ),
     )[_COLUMNS]
-    empty = [name for name in table if table[name].isna().all() or (name == "delta_lower" and not table[name].any())]
+    empty = [
+        name
+        for name in table
+        if table[name].isna().all() or (name == "delta_lower" and not table[name].any())
+    ]
     return table.drop(columns=empty)
 
 

@@ -37,7 +37,11 @@ class BoundModel(ModelData):
     """
 
     def __init__(
-        self, model: pm.Model, posterior: xr.Dataset | None, redrawn: Collection[str], keep_observed: bool
+        self,
+        model: pm.Model,
+        posterior: xr.Dataset | None,
+        redrawn: Collection[str],
+        keep_observed: bool,
     ) -> None:
         super().__init__(model)
         self.posterior = xr.Dataset() if posterior is None else posterior
@@ -50,7 +54,8 @@ class BoundModel(ModelData):
         self.gappy = {
             variable: _without_gaps(variable, model[f"{variable.name}_observed"])
             for variable in model.deterministics
-            if {f"{variable.name}_observed", f"{variable.name}_unobserved"} <= model.named_vars.keys()
+            if {f"{variable.name}_observed", f"{variable.name}_unobserved"}
+            <= model.named_vars.keys()
         }
         self.observed = {*model.observed_RVs, *self.gappy}
 
@@ -65,11 +70,19 @@ class BoundModel(ModelData):
             value = constant(self.new_data.get(variable.name, variable.get_value()))
             if variable.name in self.stale:
                 self.faults[value] = self.stale[variable.name]
-        elif variable in self.free and variable.name in self.posterior and variable.name not in self.redrawn:
+        elif (
+            variable in self.free
+            and variable.name in self.posterior
+            and variable.name not in self.redrawn
+        ):
             value = self._from_trace(variable)
         elif variable in self.observed and self.keep_observed:
             observations = self.model.rvs_to_values.get(variable)
-            value = _alias(self.lower.definition(variable) if observations is None else self.lower(observations))
+            value = _alias(
+                self.lower.definition(variable)
+                if observations is None
+                else self.lower(observations)
+            )
         elif variable in self.gappy and variable.name not in self.targets:
             # A covariate with gaps keeps its imputed values.
             return None
@@ -87,7 +100,9 @@ class BoundModel(ModelData):
         if set(draws.dims[2:]) == set(dims):
             draws = draws.transpose(*SAMPLE_DIMS, *dims)
         expected = list(variable.type.shape)
-        if isinstance(variable.owner.op, RandomVariable) and hasattr(variable.owner.inputs[1].type, "dtype"):
+        if isinstance(variable.owner.op, RandomVariable) and hasattr(
+            variable.owner.inputs[1].type, "dtype"
+        ):
             size = self.lower(variable.owner.inputs[1]).data.astype(int).tolist()
             expected[: len(size)] = size
         fault = None
@@ -98,12 +113,15 @@ class BoundModel(ModelData):
             expected[axis] = len(wanted)
             found = positions(wanted, stored, dim)
             unlabelled = stored.equals(pd.RangeIndex(len(wanted))) and (
-                own != dim or own not in draws.indexes or ((found < 0).all() and wanted.dtype.kind not in "iuf")
+                own != dim
+                or own not in draws.indexes
+                or ((found < 0).all() and wanted.dtype.kind not in "iuf")
             )
             if not unlabelled and (found < 0).any():
                 fault = (
-                    f"The trace has no draws of {name!r} at {dim} = {listing(wanted[found < 0])}. To continue a "
-                    f"time series pass steps=; to draw new groups from their prior, sample_vars=[{name!r}]."
+                    f"The trace has no draws of {name!r} at {dim} = {listing(wanted[found < 0])}. "
+                    "To continue a time series pass steps=; to draw new groups from their prior, "
+                    f"sample_vars=[{name!r}]."
                 )
             if not unlabelled and not np.array_equal(found, np.arange(len(stored))):
                 draws = draws.isel({own: found})
@@ -112,8 +130,9 @@ class BoundModel(ModelData):
             want not in (None, have) for want, have in zip(expected, shape, strict=True)
         ):
             raise ModelError(
-                f"The trace does not fit the model: {name!r} has shape {shape} in the trace and {tuple(expected)} "
-                f"in the model. Pass the model that was fitted; if new data resized it, pass steps= or sample_vars."
+                f"The trace does not fit the model: {name!r} has shape {shape} in the trace and "
+                f"{tuple(expected)} in the model. Pass the model that was fitted; if new data "
+                "resized it, pass steps= or sample_vars."
             )
         value = Parameter(name, flat_draws(draws))
         if fault:
@@ -130,20 +149,30 @@ class BoundModel(ModelData):
 
     def drawn(self, values: Sequence[Value]) -> list[Variable]:
         """List the random variables that some values draw afresh."""
-        return [variable for value, variable in self.used(values).items() if value.varies == Varies.BY_TRAJECTORY]
+        return [
+            variable
+            for value, variable in self.used(values).items()
+            if value.varies == Varies.BY_TRAJECTORY
+        ]
 
     def observations(self, variable: Variable) -> Array:
         """Return the data of an observed variable, with NaN in its gaps."""
         value = self.lower(variable)
         gaps = {
-            v: constant(np.full(v.shape, np.nan)) for v in self.used([value]) if v.name == f"{variable.name}_unobserved"
+            v: constant(np.full(v.shape, np.nan))
+            for v in self.used([value])
+            if v.name == f"{variable.name}_unobserved"
         }
         return substitute([value], gaps)[0].data.astype(float)
 
     def prior_parents(self, variable: Variable) -> set[str]:
         """Name the variables whose values, not just shapes, enter a variable's distribution."""
         sources = [self.lower(source) for source in variable.owner.inputs]
-        return {self.variables[v].name for v in ancestors(sources, self.variables.__contains__) if v in self.variables}
+        return {
+            self.variables[v].name
+            for v in ancestors(sources, self.variables.__contains__)
+            if v in self.variables
+        }
 
 
 def _alias(value: Value) -> Value:

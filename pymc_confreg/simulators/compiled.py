@@ -36,13 +36,17 @@ class Parameter(Value):
 class GraphSimulator(Simulator):
     """Runs a lowered graph. What depends on the draw alone is worked out once per draw, beforehand."""
 
-    def __init__(self, values: Mapping[str, Value], outputs: xr.Dataset, posterior: xr.Dataset | None) -> None:
+    def __init__(
+        self, values: Mapping[str, Value], outputs: xr.Dataset, posterior: xr.Dataset | None
+    ) -> None:
         self.outputs, self.names = outputs, list(values)
         n_draws = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
 
         def is_tabled(value: Value) -> bool:
             fits = value.size * n_draws <= _TABLE_VALUES and not isinstance(value.probe, tuple)
-            return isinstance(value, Parameter) or (value.varies == Varies.BY_DRAW and fits and _is_compact(value))
+            return isinstance(value, Parameter) or (
+                value.varies == Varies.BY_DRAW and fits and _is_compact(value)
+            )
 
         tabled = [value for value in ancestors(values.values(), is_tabled) if is_tabled(value)]
         self.program = Program(tabled, list(values.values()))
@@ -50,13 +54,17 @@ class GraphSimulator(Simulator):
         if posterior is not None:
             identity = {str(p.name): p.table for p in _parameters(tabled)}
             watched = _watched(tabled, self.tables)
-            self.draws = Draws(posterior["chain"].values, posterior["draw"].values, watched, identity=identity)
+            self.draws = Draws(
+                posterior["chain"].values, posterior["draw"].values, watched, identity=identity
+            )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw."""
         pieces = zip(*_pieces(self.program, self.tables, index, rng), strict=True)
         joined = (parts[0] if len(parts) == 1 else np.concatenate(parts, -1) for parts in pieces)
-        return {name: np.moveaxis(paths, -1, 0) for name, paths in zip(self.names, joined, strict=True)}
+        return {
+            name: np.moveaxis(paths, -1, 0) for name, paths in zip(self.names, joined, strict=True)
+        }
 
 
 def _is_compact(value: Value) -> bool:
@@ -66,12 +74,16 @@ def _is_compact(value: Value) -> bool:
     )
 
 
-def _pieces(program: Program, tables: Sequence[Array], index: Array, rng: Any) -> Iterator[list[Array]]:
+def _pieces(
+    program: Program, tables: Sequence[Array], index: Array, rng: Any
+) -> Iterator[list[Array]]:
     """Run a program on some draws, few enough at a time to bound memory."""
     lanes = max(1, _VALUES_AT_ONCE // program.largest)
     for start in range(0, len(index), lanes):
         chosen = index[start : start + lanes]
-        inputs = [np.ascontiguousarray(np.moveaxis(widen(table[chosen]), 0, -1)) for table in tables]
+        inputs = [
+            np.ascontiguousarray(np.moveaxis(widen(table[chosen]), 0, -1)) for table in tables
+        ]
         yield [spread(result, len(chosen)) for result in program(inputs, rng, len(chosen))]
 
 
@@ -83,7 +95,9 @@ def per_draw[T](values: Sequence[Value], n_draws: int, then: Callable[..., T]) -
     """Compute values that involve no noise, for a few draws at a time. Yield ``then(*arrays)``, with draws first."""
     parameters = _parameters(values)
     program, tables = Program(parameters, values), [parameter.table for parameter in parameters]
-    lanes = max(1, min(_VALUES_AT_ONCE // program.largest, max(32, _CACHED_VALUES // program.largest)))
+    lanes = max(
+        1, min(_VALUES_AT_ONCE // program.largest, max(32, _CACHED_VALUES // program.largest))
+    )
 
     def piece(start: int) -> T:
         (results,) = _pieces(program, tables, np.arange(start, min(start + lanes, n_draws)), None)
@@ -102,8 +116,8 @@ def _tabulate(value: Value, n_draws: int) -> Array:
 def _watched(tabled: Sequence[Value], tables: Sequence[Array]) -> dict[str, Array]:
     """Choose the quantities whose convergence is checked.
 
-    Small parameters are checked whole. Of a large one, such as a latent series, a forecast reads little (its
-    last state), and trajectories depend on the draw only through what they read.
+    Small parameters are checked whole. Of a large one, such as a latent series, a forecast reads
+    little (its last state), and trajectories depend on the draw only through what they read.
     """
     watched = {}
     for i, (value, table) in enumerate(zip(tabled, tables, strict=True)):
@@ -137,14 +151,17 @@ class UserCode:
 
     def forget_noise(self) -> None:
         """Make a distribution that is used again, in another function, give noise of its own."""
-        self.lower = Lowering({v: value for v, value in self.lower.known.items() if v.owner is None}, self.bind)
+        self.lower = Lowering(
+            {v: value for v, value in self.lower.known.items() if v.owner is None}, self.bind
+        )
 
     def bind(self, variable: Variable) -> Value | None:
         """Refuse the variables of a model; lower all others as they are defined."""
         if variable.name and variable.owner and isinstance(variable.owner.op, RNGConsumerOp):
             raise ModelError(
-                f"The function uses the model's variable {variable.name!r}, which would be drawn from its prior. "
-                f"Write p[{variable.name!r}] for its posterior draws, and .dist() for noise."
+                f"The function uses the model's variable {variable.name!r}, which would be drawn "
+                f"from its prior. Write p[{variable.name!r}] for its posterior draws, and .dist() "
+                "for noise."
             )
         return None
 
@@ -152,6 +169,8 @@ class UserCode:
 def as_tensor(item: Any) -> Variable:
     """Read a number, an array, or a list that may hold PyTensor variables."""
     item = item.tolist() if isinstance(item, np.ndarray) and item.dtype == object else item
-    if isinstance(item, list | tuple) and any(isinstance(entry, Variable | list | tuple) for entry in item):
+    if isinstance(item, list | tuple) and any(
+        isinstance(entry, Variable | list | tuple) for entry in item
+    ):
         return pt.stack([as_tensor(entry) for entry in item])
     return item if isinstance(item, Variable) else pt.as_tensor(widen(item))

@@ -35,12 +35,13 @@ def from_dynamics(
     idata : DataTree, Dataset, path or None
         The posterior; None for a known system.
     transition : callable
-        ``transition(x, p)``, or ``transition(x, p, u)`` with inputs, written in PyTensor for one draw. ``p`` maps
-        names to the posterior's variables. Noise is ``pm.Normal.dist(...)`` and the like, new at every step.
-        Feedback is any function of ``x``.
+        ``transition(x, p)``, or ``transition(x, p, u)`` with inputs, written in PyTensor for one
+        draw. ``p`` maps names to the posterior's variables. Noise is ``pm.Normal.dist(...)`` and
+        the like, new at every step. Feedback is any function of ``x``.
     x0 : value, distribution, mapping of them, or function of ``p``
-        The start. A mapping gives several named states; ``x`` is then a mapping too, and ``transition`` returns
-        one. A state is discrete if it starts as an integer and the transition keeps it one.
+        The start. A mapping gives several named states; ``x`` is then a mapping too, and
+        ``transition`` returns one. A state is discrete if it starts as an integer and the
+        transition keeps it one.
     steps : int
         The number of transitions, K.
     observation : callable, optional
@@ -48,8 +49,8 @@ def from_dynamics(
     inputs : array_like, optional
         One row for each transition.
     n_states : int or mapping of int, optional
-        Declares a state, or the named outputs, to be categories 0, 1, ... without order. Their region is then a
-        set of states for each step.
+        Declares a state, or the named outputs, to be categories 0, 1, ... without order. Their
+        region is then a set of states for each step.
     coords : mapping, optional
         Labels for ``time`` (K + 1 of them), ``state`` and ``output``.
 
@@ -74,19 +75,32 @@ def from_dynamics(
     start = _named(start, "x")
     first = [code.lower(variable) for variable in start.values()]
     sequences = [] if inputs is None else [constant(read_inputs(inputs, steps))]
-    dtypes = {name: "int64" if v.dtype.startswith(("int", "uint", "bool")) else "float64" for name, v in start.items()}
+    dtypes = {
+        name: "int64" if v.dtype.startswith(("int", "uint", "bool")) else "float64"
+        for name, v in start.items()
+    }
 
     def symbols(states: list[Value]) -> Any:
         code.forget_noise()
-        named = {name: code.symbol(state, dtypes[name]) for name, state in zip(start, states, strict=True)}
+        named = {
+            name: code.symbol(state, dtypes[name])
+            for name, state in zip(start, states, strict=True)
+        }
         return named if is_named else named["x"]
 
     def advance(states: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
         controls = [code.symbol(item, item.probe.dtype) for item in items]
         following = _named(transition(symbols(states), code.p, *controls), "x")
         if following.keys() != start.keys():
-            raise ModelError(f"transition returns {listing(following)}, but x0 has {listing(start)}. Return those.")
-        turned_real = [name for name in start if following[name].dtype.startswith("f") and dtypes[name] == "int64"]
+            raise ModelError(
+                f"transition returns {listing(following)}, but x0 has {listing(start)}. Return "
+                "those."
+            )
+        turned_real = [
+            name
+            for name in start
+            if following[name].dtype.startswith("f") and dtypes[name] == "int64"
+        ]
         if turned_real:
             dtypes.update(dict.fromkeys(turned_real, "float64"))
             return advance(states, items)
@@ -95,23 +109,33 @@ def from_dynamics(
     def observe(_: list[Value], states: list[Value]) -> tuple[list[Value], list[Value]]:
         observed = _named(observation(symbols(states), code.p), "y")  # type: ignore[misc]
         if observed.keys() & start.keys():
-            raise ModelError(f"{listing(observed.keys() & start.keys())} names a state and an output. Rename one.")
+            raise ModelError(
+                f"{listing(observed.keys() & start.keys())} names a state and an output. Rename "
+                "one."
+            )
         dtypes.update({name: variable.dtype for name, variable in observed.items()})
         return [], [code.lower(variable) for variable in observed.values()]
 
-    # Each step gives the state that it starts from, so one more is run; its result, and its input, are unused.
+    # Each step gives the state that it starts from, so one more is run; its result, and its input,
+    # are unused.
     paths = recur(advance, first, [join([u, u.take(slice(1), 0)], 0) for u in sequences], steps + 1)
     paths += recur(observe, [], paths, steps + 1) if observation else []
     values = dict(zip(dtypes, paths, strict=True))
     categories = n_states if isinstance(n_states, Mapping) else {"x": n_states} if n_states else {}
-    if unknown := [name for name in categories if name not in values or np.dtype(dtypes[name]).kind == "f"]:
-        raise ConfregError(f"n_states needs integer variables, which {listing(unknown)} is not. Start it as one.")
+    if unknown := [
+        name for name in categories if name not in values or np.dtype(dtypes[name]).kind == "f"
+    ]:
+        raise ConfregError(
+            f"n_states needs integer variables, which {listing(unknown)} is not. Start it as one."
+        )
     variables = {}
     for name, value in values.items():
         own = [f"{name}_dim_{i}" for i in range(len(value.shape) - 1)]
         own[:1] = [{"x": "state", "y": "output"}.get(name, dim) for dim in own[:1]]
         attrs = {"n_states": categories[name]} if name in categories else {}
-        variables[name] = output(value.shape, ["time", *own], coords or {}, dtypes[name], time_dim="time", **attrs)
+        variables[name] = output(
+            value.shape, ["time", *own], coords or {}, dtypes[name], time_dim="time", **attrs
+        )
     simulator = GraphSimulator(values, combine_outputs(variables), posterior)
     simulator.assumptions = trace_assumptions(idata)
     return simulator
@@ -127,7 +151,11 @@ def _named(result: Any, default: str) -> dict[str, Any]:
 def read_inputs(inputs: Any, steps: int) -> Array:
     """Check that there is one row of inputs for each transition."""
     inputs = inputs.transpose("time", ...) if "time" in getattr(inputs, "dims", ()) else inputs
-    rows = inputs.to_numpy() if isinstance(inputs, pd.DataFrame | pd.Series) else np.asanyarray(inputs)
+    rows = (
+        inputs.to_numpy() if isinstance(inputs, pd.DataFrame | pd.Series) else np.asanyarray(inputs)
+    )
     if rows.shape[:1] != (steps,) or not np.isfinite(as_floats(rows)).all():
-        raise ConfregError(f"inputs needs {steps} rows of finite numbers, one per step; got shape {rows.shape}.")
+        raise ConfregError(
+            f"inputs needs {steps} rows of finite numbers, one per step; got shape {rows.shape}."
+        )
     return np.array(rows, dtype=int if rows.dtype.kind in "biu" else float)

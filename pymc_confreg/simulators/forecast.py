@@ -47,18 +47,28 @@ class Forecast:
             return dims.index(self.stated_dim)
         if (own := self._series_axis(variable)) is not None:
             return own
-        dated = [dim for dim in dims if dim in self.bound.labels and is_time_like(dim, self.bound.labels[dim])]
+        dated = [
+            dim
+            for dim in dims
+            if dim in self.bound.labels and is_time_like(dim, self.bound.labels[dim])
+        ]
         if len(dated) == 1:
             return dims.index(dated[0])
         named = [
-            (v.name, self._series_axis(v)) for v in graph_ancestors([variable]) if v.name in self.bound.model.named_vars
+            (v.name, self._series_axis(v))
+            for v in graph_ancestors([variable])
+            if v.name in self.bound.model.named_vars
         ]
         series = [(other, axis) for other, axis in named if axis is not None]
         for other, axis in series:
             if self.bound.dims(other)[axis] in filter(None, dims):
                 return dims.index(self.bound.dims(other)[axis])
         shape = self.bound.lower(variable).shape
-        labels = {d: self.bound.labels.get(d, pd.RangeIndex(n)) for d, n in zip(dims, shape, strict=True) if d}
+        labels = {
+            d: self.bound.labels.get(d, pd.RangeIndex(n))
+            for d, n in zip(dims, shape, strict=True)
+            if d
+        }
         timely = {dim: index for dim, index in labels.items() if is_time_like(dim, index)}
         if len(shape) == 1 or timely:
             return dims.index(guess_time_dim(timely) or "") if timely else 0
@@ -66,8 +76,8 @@ class Forecast:
         fitting = [axis for axis, length in enumerate(shape) if length in lengths]
         if len(fitting) != 1:
             raise ModelError(
-                f"steps= cannot tell which axis of {name!r}, of shape {shape}, is time. Give it dims and pass "
-                "time_dim=, or leave it out of var_names."
+                f"steps= cannot tell which axis of {name!r}, of shape {shape}, is time. Give it "
+                "dims and pass time_dim=, or leave it out of var_names."
             )
         return fitting[0]
 
@@ -79,9 +89,14 @@ class Forecast:
         """Return the future labels of a time dimension that has ``length`` points so far."""
         given = self.coords.get(dim or "time")
         if given is None:
-            return continue_labels(self.bound.labels.get(dim, pd.RangeIndex(length)), self.steps, dim or "time")
+            return continue_labels(
+                self.bound.labels.get(dim, pd.RangeIndex(length)), self.steps, dim or "time"
+            )
         if len(given) not in (self.steps, length + self.steps):
-            raise ConfregError(f"With steps={self.steps}, coords[{dim!r}] needs {self.steps} labels; got {len(given)}.")
+            raise ConfregError(
+                f"With steps={self.steps}, coords[{dim!r}] needs {self.steps} labels; got "
+                f"{len(given)}."
+            )
         return given[-self.steps :]
 
     def futures(self, names: Sequence[str]) -> dict[str, Value]:
@@ -90,7 +105,11 @@ class Forecast:
         for name in names:
             self.ahead.owners.append(name)
             values[name] = self.ahead(self.bound.lower(self.bound.model[name]), self.axis(name))
-        values |= {name + end: state for name in names for end, (state, _) in self.states.get(name, {}).items()}
+        values |= {
+            name + end: state
+            for name in names
+            for end, (state, _) in self.states.get(name, {}).items()
+        }
         self._refuse_unseen_past()
         scenario = {}
         for name in self.data.keys() - self.covariates:
@@ -98,19 +117,33 @@ class Forecast:
             if self.bound.model[name] in graph_ancestors(
                 map(self.bound.model.rvs_to_values.get, self.bound.model.observed_RVs)
             ):
-                raise ConfregError(f"{name!r} holds the observations, which steps= continues. Leave it out of data.")
+                raise ConfregError(
+                    f"{name!r} holds the observations, which steps= continues. Leave it out of "
+                    "data."
+                )
             if old in ancestors(values.values(), self.ahead.past.__contains__):
-                scenario[old] = constant(self.bound.read_data(name, self.data[name], self.bound.labels))
+                scenario[old] = constant(
+                    self.bound.read_data(name, self.data[name], self.bound.labels)
+                )
                 if scenario[old].shape != old.shape:
                     raise ConfregError(
-                        f"{name!r} does not run along time here, so data[{name!r}] needs shape {old.shape}."
+                        f"{name!r} does not run along time here, so data[{name!r}] needs shape "
+                        f"{old.shape}."
                     )
-        return dict(zip(values, substitute(list(values.values()), scenario, set(self.ahead.past)), strict=True))
+        return dict(
+            zip(
+                values,
+                substitute(list(values.values()), scenario, set(self.ahead.past)),
+                strict=True,
+            )
+        )
 
     def _refuse_unseen_past(self) -> None:
         for past in self.ahead.past:
             unnamed = ancestors([past], self.bound.variables.__contains__)
-            if past.varies == Varies.BY_TRAJECTORY and any(isinstance(v.operation, Draw) for v in unnamed):
+            if past.varies == Varies.BY_TRAJECTORY and any(
+                isinstance(v.operation, Draw) for v in unnamed
+            ):
                 raise self.ahead.refuse(
                     past,
                     "its future depends on past noise that is in neither the trace nor the data. "
@@ -127,7 +160,8 @@ class Forecast:
         own, dim = self._series_axis(variable), self.bound.dims(variable.name)[axis]
         if own not in (None, axis):
             raise ModelError(
-                f"{variable.name!r} is a time series along axis {own}, but time is its axis {axis} here. Transpose it."
+                f"{variable.name!r} is a time series along axis {own}, but time is its axis "
+                f"{axis} here. Transpose it."
             )
         if dim in self.bound.labels:
             self.labels(dim, value.shape[axis])
@@ -147,7 +181,9 @@ class Forecast:
             )
         self.covariates.add(name)
         dims, given = self.bound.dims(name), self.data[name]
-        given = np.full(self.ahead.resized(past.shape, axis), given) if np.isscalar(given) else given
+        given = (
+            np.full(self.ahead.resized(past.shape, axis), given) if np.isscalar(given) else given
+        )
         labels, dim = dict(self.bound.labels), dims[axis]
         if dim in labels and dim in own_labels(given, dims):
             labels[dim] = self.labels(dim, past.shape[axis])
@@ -157,7 +193,8 @@ class Forecast:
             future = future.take(slice(past.shape[axis], None), axis)
         if future.shape != wanted:
             raise ConfregError(
-                f"data[{name!r}] has shape {future.shape}, but {self.steps} steps need {wanted} along "
-                f"{listing(dims)}. Pass its future values alone, or the past ones followed by them."
+                f"data[{name!r}] has shape {future.shape}, but {self.steps} steps need {wanted} "
+                f"along {listing(dims)}. Pass its future values alone, or the past ones followed "
+                "by them."
             )
         return future

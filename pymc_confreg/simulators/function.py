@@ -16,7 +16,9 @@ from pymc_confreg.simulators.protocol import Simulator
 class Parameters(Mapping[str, Any]):
     """The posterior's variables by name, made on first use, with a record of which were used."""
 
-    def __init__(self, names: Sequence[str], make: Callable[[str], Any], source: str = "the trace") -> None:
+    def __init__(
+        self, names: Sequence[str], make: Callable[[str], Any], source: str = "the trace"
+    ) -> None:
         self._names, self._make, self._source = list(names), make, source
         self.used: dict[str, Any] = {}
 
@@ -49,11 +51,14 @@ class _MissingParameterError(ModelError, KeyError):
 class FunctionSimulator(Simulator):
     """Calls a user's function. See :func:`from_function`."""
 
-    def __init__(self, idata: Any, fn: Callable[..., Any], dims: Any, coords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, idata: Any, fn: Callable[..., Any], dims: Any, coords: Mapping[str, Any]
+    ) -> None:
         posterior = read_posterior(idata)
         everything = None if posterior is None else Draws.from_dataset(posterior)
         self.fn, self.values = fn, everything.values if everything else {}
-        # Two sizes, so that an axis that happens to be as long as one of them is not taken for the first.
+        # Two sizes, so that an axis that happens to be as long as one of them is not taken for the
+        # first.
         total = everything.grid.size if everything else 1
         for size in (3, 64):
             parameters = self._parameters(np.linspace(0, total - 1, size).astype(int))
@@ -66,7 +71,9 @@ class FunctionSimulator(Simulator):
         variables = {}
         for name, paths in trial.items():
             own = dims.get(name) if isinstance(dims, Mapping) else dims
-            default = ["time", *(f"{name}_dim_{i}" for i in range(paths.ndim - 2))][: paths.ndim - 1]
+            default = ["time", *(f"{name}_dim_{i}" for i in range(paths.ndim - 2))][
+                : paths.ndim - 1
+            ]
             own = default if own is None else [own] if isinstance(own, str) else list(own)
             time_dim = "time" if "time" in own or not own else own[0]
             variables[name] = output(paths.shape[1:], own, coords, paths.dtype, time_dim=time_dim)
@@ -75,15 +82,21 @@ class FunctionSimulator(Simulator):
     def _parameters(self, index: Array) -> Parameters:
         return Parameters(list(self.values), lambda name: self.values[name][index])
 
-    def _call(self, parameters: Parameters, rng: np.random.Generator, size: int) -> dict[str, Array]:
+    def _call(
+        self, parameters: Parameters, rng: np.random.Generator, size: int
+    ) -> dict[str, Array]:
         result = self.fn(parameters, rng, size)
         named = result if isinstance(result, Mapping) else {"y": result}
-        block = {str(n): as_floats(v) if np.ma.isMaskedArray(v) else np.asarray(v) for n, v in named.items()}
+        block = {
+            str(n): as_floats(v) if np.ma.isMaskedArray(v) else np.asarray(v)
+            for n, v in named.items()
+        }
         for name, paths in block.items():
             if paths.shape[:1] != (size,) or paths.dtype.kind not in "biuf":
                 raise ModelError(
-                    f"fn must return numbers shaped (size, time, ...), but with size={size} it gave {name!r} "
-                    f"of shape {paths.shape} and type {paths.dtype}. Put the trajectories on the first axis."
+                    f"fn must return numbers shaped (size, time, ...), but with size={size} it "
+                    f"gave {name!r} of shape {paths.shape} and type {paths.dtype}. Put the "
+                    "trajectories on the first axis."
                 )
         return block
 
@@ -93,8 +106,8 @@ class FunctionSimulator(Simulator):
         block = self._call(parameters, rng, len(index))
         if unforeseen := set(parameters.used) - self.read:
             raise ModelError(
-                f"fn reads {listing(unforeseen)} only on some calls, so its convergence was not checked. "
-                "Read every parameter at the top of fn."
+                f"fn reads {listing(unforeseen)} only on some calls, so its convergence was not "
+                "checked. Read every parameter at the top of fn."
             )
         return block
 
@@ -106,7 +119,9 @@ def combine_outputs(variables: Mapping[str, xr.DataArray]) -> xr.Dataset:
         return xr.Dataset(variables)
     except ValueError as error:
         sizes = {name: dict(variable.sizes) for name, variable in variables.items()}
-        raise ModelError(f"The outputs {sizes} clash: {error}. Give differing dimensions their own names.") from error
+        raise ModelError(
+            f"The outputs {sizes} clash: {error}. Give differing dimensions their own names."
+        ) from error
 
 
 def from_function(
@@ -123,10 +138,10 @@ def from_function(
     idata : DataTree, Dataset, path or None
         The posterior; None for a known system.
     fn : callable
-        ``fn(params, rng, size)`` gets arrays with a leading axis of length ``size``, and returns an array (named
-        ``y``) or a mapping of arrays, shaped ``(size, time, ...)``. Its trajectories must be independent given
-        their parameters, so it must draw new noise for each, from ``rng``. It is called from several threads
-        unless ``cores=1``.
+        ``fn(params, rng, size)`` gets arrays with a leading axis of length ``size``, and returns an
+        array (named ``y``) or a mapping of arrays, shaped ``(size, time, ...)``. Its trajectories
+        must be independent given their parameters, so it must draw new noise for each, from
+        ``rng``. It is called from several threads unless ``cores=1``.
     dims : sequence of str, or a mapping of them by variable, optional
         The dimensions of one trajectory.
     coords : mapping, optional

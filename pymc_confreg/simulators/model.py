@@ -46,11 +46,11 @@ def from_pymc(
     steps : int, optional
         Continue the model's time series by this many points, from each draw's last state.
     data, coords : mapping, optional
-        As for ``pm.set_data``, but the model is left as it is. With ``steps``, they give the future values and
-        labels. Labels that the model already has select those entries.
+        As for ``pm.set_data``, but the model is left as it is. With ``steps``, they give the future
+        values and labels. Labels that the model already has select those entries.
     sample_vars : str or sequence of str
-        Free variables to draw afresh, such as the effects of new groups. Any other that the trace lacks is an
-        error, unless it is in ``var_names``.
+        Free variables to draw afresh, such as the effects of new groups. Any other that the trace
+        lacks is an error, unless it is in ``var_names``.
     time_dim : str, optional
         The dimension along which trajectories run, if the model does not show it.
 
@@ -67,7 +67,9 @@ def from_pymc(
     """
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not isinstance(model, pm.Model):
-        raise ModelError(f"model must be a pm.Model, given or in context; got {type(model).__name__}.")
+        raise ModelError(
+            f"model must be a pm.Model, given or in context; got {type(model).__name__}."
+        )
     idata = open_trace(idata)
     data = {} if data is None else dict(data)
     sample_vars = as_names(sample_vars)
@@ -77,17 +79,24 @@ def from_pymc(
         posterior = posterior and aligned_draws(variable.owner.op, variable, model, posterior)
     bound = BoundModel(model, posterior, sample_vars, keep_observed=steps is not None)
     requested = as_names(var_names) or _default_names(bound)
-    names = list(dict.fromkeys(name if name in model else name.removesuffix("_state") for name in requested))
+    names = list(
+        dict.fromkeys(name if name in model else name.removesuffix("_state") for name in requested)
+    )
     _check_known("var_names", names, model.named_vars)
-    _check_known("sample_vars", sample_vars, [v.name for v in (*model.basic_RVs, *model.deterministics)])
+    _check_known(
+        "sample_vars", sample_vars, [v.name for v in (*model.basic_RVs, *model.deterministics)]
+    )
     _check_known("data", data, [variable.name for variable in model.data_vars])
     _check_known("coords", labels, [*model.coords, *["time"] * (steps is not None)])
     _check_known("time_dim", as_names(time_dim), model.coords)
-    # Labels that the model has are selected afterwards, so that its arrays and indices stay in step.
+    # Labels that the model has are selected afterwards, so that its arrays and indices stay in
+    # step.
     chosen = {
         dim: labels.pop(dim)
         for dim in list(labels)
-        if dim in bound.labels and (steps or not data) and (positions(labels[dim], bound.labels[dim], dim) >= 0).all()
+        if dim in bound.labels
+        and (steps or not data)
+        and (positions(labels[dim], bound.labels[dim], dim) >= 0).all()
     }
     history: dict[str, xr.DataArray] = {}
     if steps is None:
@@ -101,23 +110,37 @@ def from_pymc(
         forecast = Forecast(bound, int(steps), data, labels, time_dim)
         values, continued = forecast.futures(names), forecast.continued
         variables, history = _describe_forecast(forecast, names, values)
-        if unused := labels.keys() - {variable.attrs["time_dim"] for variable in variables.values()}:
-            raise ConfregError(f"With steps=, coords can add labels to time alone, not to {listing(unused)}.")
+        if unused := labels.keys() - {
+            variable.attrs["time_dim"] for variable in variables.values()
+        }:
+            raise ConfregError(
+                f"With steps=, coords can add labels to time alone, not to {listing(unused)}."
+            )
     _check_known("var_names", requested, variables)
     for name in variables.keys() - requested if var_names is not None else ():
         variables[name].attrs["on_request"] = 1
     _check_sources(
-        bound, idata, list(values.values()), {*names, *sample_vars}, sample_vars, is_forecast=steps is not None
+        bound,
+        idata,
+        list(values.values()),
+        {*names, *sample_vars},
+        sample_vars,
+        is_forecast=steps is not None,
     )
     for name, variable in variables.items():
         for dim in chosen.keys() & set(variable.dims):
             found = positions(chosen[dim], as_index(variable.get_index(dim)), dim)
             if (found < 0).any():
-                raise ConfregError(f"With steps=, coords[{dim!r}] must be the future labels; these are in the past.")
+                raise ConfregError(
+                    f"With steps=, coords[{dim!r}] must be the future labels; these are in the "
+                    "past."
+                )
             values[name] = values[name].take(found, variable.dims.index(dim))
             variables[name] = variables[name].isel({dim: found})
     simulator = GraphSimulator(values, combine_outputs(variables), posterior)
-    simulator.fresh = tuple(dict.fromkeys([v.name for v in bound.drawn(list(values.values()))] + continued))
+    simulator.fresh = tuple(
+        dict.fromkeys([v.name for v in bound.drawn(list(values.values()))] + continued)
+    )
     simulator.assumptions = trace_assumptions(idata)
     simulator.history = xr.Dataset(history) if history else None
     return simulator
@@ -127,7 +150,10 @@ def _default_names(bound: BoundModel) -> list[str]:
     split = {f"{variable.name}_observed" for variable in bound.gappy}
     names = [v.name for v in (*bound.model.observed_RVs, *bound.gappy) if v.name not in split]
     if not names:
-        raise ModelError(f"The model has no observed variable. Pass var_names, from {listing(bound.model.named_vars)}.")
+        raise ModelError(
+            "The model has no observed variable. Pass var_names, from "
+            f"{listing(bound.model.named_vars)}."
+        )
     return names
 
 
@@ -135,7 +161,8 @@ def _check_known(argument: str, given: Collection[str], known: Collection[str]) 
     if unknown := [name for name in given if name not in known]:
         hint = " Only pm.Data can be replaced." * (argument == "data")
         raise ModelError(
-            f"{argument} has {listing(unknown)}, which is not in the model. Choose from {listing(known)}.{hint}"
+            f"{argument} has {listing(unknown)}, which is not in the model. Choose from "
+            f"{listing(known)}.{hint}"
         )
 
 
@@ -149,7 +176,13 @@ def _describe(bound: BoundModel, name: str, value: Value, time_dim: str | None) 
     axis = time_axis(variable.owner.op, variable) if variable.owner else None
     dims = _dims(bound, name, axis)
     time_dim = time_dim or (None if axis is None else dims[axis])
-    return output(value.shape, dims, bound.labels, variable.dtype, **({"time_dim": time_dim} if time_dim else {}))
+    return output(
+        value.shape,
+        dims,
+        bound.labels,
+        variable.dtype,
+        **({"time_dim": time_dim} if time_dim else {}),
+    )
 
 
 def _describe_forecast(
@@ -164,19 +197,32 @@ def _describe_forecast(
             dims[axis]: forecast.labels(bound.dims(name)[axis], past.shape[axis])
         }
         variables[name] = output(
-            values[name].shape, dims, labels, forecast.dtypes.get(name) or variable.dtype, time_dim=dims[axis]
+            values[name].shape,
+            dims,
+            labels,
+            forecast.dtypes.get(name) or variable.dtype,
+            time_dim=dims[axis],
         )
         for suffix, (state, count) in forecast.states.get(name, {}).items():
             own = dims[: len(state.shape)]
-            variables[name + suffix] = output(state.shape, own, labels, int, time_dim=dims[axis], n_states=count)
+            variables[name + suffix] = output(
+                state.shape, own, labels, int, time_dim=dims[axis], n_states=count
+            )
         # Observed, or computed from observations alone.
         if variable in bound.observed or past.varies == Varies.NEVER:
-            history[name] = output(past.shape, dims, bound.labels).copy(data=bound.observations(variable))
+            history[name] = output(past.shape, dims, bound.labels).copy(
+                data=bound.observations(variable)
+            )
     return variables, history
 
 
 def _check_sources(
-    bound: BoundModel, idata: Any, values: list[Value], allowed: set[str], sample_vars: list[str], is_forecast: bool
+    bound: BoundModel,
+    idata: Any,
+    values: list[Value],
+    allowed: set[str],
+    sample_vars: list[str],
+    is_forecast: bool,
 ) -> None:
     """Refuse each way in which trajectories would silently not follow the posterior."""
     used, drawn = bound.used(values), bound.drawn(values)
@@ -187,13 +233,16 @@ def _check_sources(
         allowed = allowed if reads_trace and not is_forecast else set(sample_vars)
         if missing := [name for name in free if name not in allowed]:
             transformed = [
-                name for name in bound.posterior if str(name).endswith("__") and str(name).startswith(tuple(missing))
+                name
+                for name in bound.posterior
+                if str(name).endswith("__") and str(name).startswith(tuple(missing))
             ]
             only = f", only the transformed {listing(transformed)}" if transformed else ""
             raise ModelError(
                 f"The trace has no {listing(missing)}{only}, "
-                f"so it would be drawn from its prior. The trace has {listing(bound.posterior.data_vars)}. Pass the "
-                f"trace of this model or, if it is new to the forecast, sample_vars={missing}."
+                "so it would be drawn from its prior. The trace has "
+                f"{listing(bound.posterior.data_vars)}. Pass the trace of this model or, if it is "
+                f"new to the forecast, sample_vars={missing}."
             )
         for variable in drawn:
             series = bound.distribution(variable)
@@ -203,19 +252,25 @@ def _check_sources(
                 and time_axis(series.owner.op, series) is not None
             ):
                 raise ModelError(
-                    f"{variable.name!r} is a time series, and would restart from its initial distribution. Pass steps= "
-                    f"to forecast it, or sample_vars=[{variable.name!r}] to replicate it from the start."
+                    f"{variable.name!r} is a time series, and would restart from its initial "
+                    "distribution. Pass steps= to forecast it, or "
+                    f"sample_vars=[{variable.name!r}] to replicate it from the start."
                 )
-    changed = {variable.name for variable in drawn} | bound.changed_data(group(idata, "constant_data"))
+    changed = {variable.name for variable in drawn} | bound.changed_data(
+        group(idata, "constant_data")
+    )
     for value, variable in used.items() if changed else ():
         if isinstance(value, Parameter) and (stale := changed & bound.prior_parents(variable)):
             raise ModelError(
-                f"The draws of {variable.name!r} were made for other values of {listing(sorted(stale))}. "
-                f"Add {variable.name!r} to sample_vars to draw it afresh, or pass steps= to continue it."
+                f"The draws of {variable.name!r} were made for other values of "
+                f"{listing(sorted(stale))}. Add {variable.name!r} to sample_vars to draw it "
+                "afresh, or pass steps= to continue it."
             )
     for potential in bound.model.potentials:
-        if weighted := [v.name for v in graph_ancestors([potential]) if v in bound.free and v in drawn]:
+        if weighted := [
+            v.name for v in graph_ancestors([potential]) if v in bound.free and v in drawn
+        ]:
             raise ModelError(
-                f"The Potential {potential.name!r} reweights {listing(weighted)}, which forward simulation cannot do. "
-                "Sample it with pm.sample and pass that trace."
+                f"The Potential {potential.name!r} reweights {listing(weighted)}, which forward "
+                "simulation cannot do. Sample it with pm.sample and pass that trace."
             )

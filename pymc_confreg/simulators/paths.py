@@ -30,22 +30,38 @@ class StoredPaths(Simulator):
     """Hands out each stored path once. See :func:`from_paths`."""
 
     def __init__(
-        self, paths: xr.Dataset, posterior: xr.Dataset | None, independent: bool, time_dim: str | None
+        self,
+        paths: xr.Dataset,
+        posterior: xr.Dataset | None,
+        independent: bool,
+        time_dim: str | None,
     ) -> None:
         self.paths = {str(name): flat_draws(variable) for name, variable in paths.items()}
         variables = {}
         for name, values in self.paths.items():
             dims = [str(dim) for dim in paths[name].dims if dim not in SAMPLE_DIMS]
-            attrs = {key: value for key, value in paths[name].attrs.items() if key in ("time_dim", "n_states")}
+            attrs = {
+                key: value
+                for key, value in paths[name].attrs.items()
+                if key in ("time_dim", "n_states")
+            }
             attrs |= {"time_dim": time_dim} if time_dim in dims else {}
-            variables[name] = output(values.shape[1:], dims, dict(paths.indexes), values.dtype, **attrs)
+            variables[name] = output(
+                values.shape[1:], dims, dict(paths.indexes), values.dtype, **attrs
+            )
         self.outputs = xr.Dataset(variables)
-        # Noise hides the autocorrelation of paths, so the parameters are checked too where they are known.
+        # Noise hides the autocorrelation of paths, so the parameters are checked too where they are
+        # known.
         watched = {name: _some_columns(values) for name, values in self.paths.items()}
         parameters = {} if posterior is None else Draws.from_dataset(posterior).values
         watched |= {name: _some_columns(values) for name, values in parameters.items()}
         self.draws = Draws(
-            paths["chain"].values, paths["draw"].values, watched, True, independent, {**parameters, **self.paths}
+            paths["chain"].values,
+            paths["draw"].values,
+            watched,
+            True,
+            independent,
+            {**parameters, **self.paths},
         )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
@@ -59,20 +75,25 @@ def _some_columns(values: Array, most: int = 100) -> Array:
 
 
 def from_paths(
-    paths: Any, var_names: str | Sequence[str] | None = None, *, independent: bool = False, time_dim: str | None = None
+    paths: Any,
+    var_names: str | Sequence[str] | None = None,
+    *,
+    independent: bool = False,
+    time_dim: str | None = None,
 ) -> Simulator:
     """Use trajectories that already exist, each once.
 
     Parameters
     ----------
     paths : DataTree, Dataset, DataArray, array_like, mapping or path
-        Of a trace, the first of the groups ``predictions``, ``posterior_predictive`` and ``posterior`` that has
-        the variables. Paths with ``chain`` and ``draw``, stacked or not, are treated as MCMC draws.
+        Of a trace, the first of the groups ``predictions``, ``posterior_predictive`` and
+        ``posterior`` that has the variables. Paths with ``chain`` and ``draw``, stacked or not, are
+        treated as MCMC draws.
     var_names : str or sequence of str, optional
         The variables to use; all by default.
     independent : bool
-        Declares that the paths are independent. They are then counted by a dimension named ``sample``, or else
-        by the first axis that is not time.
+        Declares that the paths are independent. They are then counted by a dimension named
+        ``sample``, or else by the first axis that is not time.
     time_dim : str, optional
         The dimension along which a trajectory runs, if its name or labels do not show it.
 
@@ -89,47 +110,72 @@ def from_paths(
     trace, names = open_trace(paths), as_names(var_names)
     source, stored = _stored_group(trace, names)
     if missing := [name for name in names if name not in stored]:
-        raise ModelError(f"The paths have no {listing(missing)}. Choose from {listing(stored.data_vars)}.")
+        raise ModelError(
+            f"The paths have no {listing(missing)}. Choose from {listing(stored.data_vars)}."
+        )
     stored = stored[names] if names else stored
     if time_dim is not None and time_dim not in stored.dims:
-        raise ConfregError(f"time_dim={time_dim!r} is not among the dimensions {listing(stored.dims)}.")
+        raise ConfregError(
+            f"time_dim={time_dim!r} is not among the dimensions {listing(stored.dims)}."
+        )
     if not (independent and "sample" in stored.dims):
         stored = unstack_draws(stored)
     if not {*SAMPLE_DIMS} <= {*stored.dims}:
         if not independent:
             raise ConfregError(
-                "These paths have no 'chain' and 'draw', so their dependence is unknown. If they come from MCMC, "
-                "label them with both; if they are independent, pass independent=True."
+                "These paths have no 'chain' and 'draw', so their dependence is unknown. If they "
+                "come from MCMC, label them with both; if they are independent, pass "
+                "independent=True."
             )
         stored = _as_one_chain(stored, time_dim)
     for name, variable in stored.items():
-        if not {*SAMPLE_DIMS} <= {*variable.dims} or variable.dtype.kind not in "biuf" or not variable.size:
-            raise ConfregError(f"{name!r} does not hold numbers for each path. Leave it out with var_names.")
+        if (
+            not {*SAMPLE_DIMS} <= {*variable.dims}
+            or variable.dtype.kind not in "biuf"
+            or not variable.size
+        ):
+            raise ConfregError(
+                f"{name!r} does not hold numbers for each path. Leave it out with var_names."
+            )
     posterior = None if source == "posterior" else _matching(group(trace, "posterior"), stored)
     simulator = StoredPaths(stored, posterior, independent, time_dim)
     notes = [f"The trajectories are those stored in the trace's {source} group."] if source else []
     if independent:
         notes.append("The stored paths are independent, as declared.")
     elif posterior is None and source != "posterior":
-        notes.append("Convergence and effective size are judged from the paths alone, without the parameters.")
+        notes.append(
+            "Convergence and effective size are judged from the paths alone, without the "
+            "parameters."
+        )
     simulator.assumptions = (*notes, *trace_assumptions(trace))
     observed = group(trace, "observed_data")
     if observed is not None:
         layout = Layout(simulator.outputs)
-        alike = [name for name in layout.names if name in observed and {*observed[name].dims} == {*layout.dims(name)}]
+        alike = [
+            name
+            for name in layout.names
+            if name in observed and {*observed[name].dims} == {*layout.dims(name)}
+        ]
         simulator.history = observed[alike]
     return simulator
 
 
 def _stored_group(paths: Any, names: list[str]) -> tuple[str | None, xr.Dataset]:
     if isinstance(paths, xr.DataTree) and paths.children:
-        groups = {name: paths[name].to_dataset() for name in _STORED_GROUPS if name in paths.children}
+        groups = {
+            name: paths[name].to_dataset() for name in _STORED_GROUPS if name in paths.children
+        }
         for source, stored in groups.items():
             if all(name in stored for name in names) and (names or source != "posterior"):
                 return source, stored
         if not groups:
-            raise ModelError(f"This is no trace: its groups are {listing(paths.children)}. Pass what pm.sample made.")
-        held = "; ".join(f"{source} has {listing(stored.data_vars)}" for source, stored in groups.items())
+            raise ModelError(
+                f"This is no trace: its groups are {listing(paths.children)}. Pass what pm.sample "
+                "made."
+            )
+        held = "; ".join(
+            f"{source} has {listing(stored.data_vars)}" for source, stored in groups.items()
+        )
         raise ModelError(
             f"The trace stores no predictions{' of ' + listing(names) if names else ''} ({held}). "
             "Pass the model, or run pm.sample_posterior_predictive first."
@@ -147,26 +193,49 @@ def _labelled(name: str, values: Any) -> xr.DataArray:
     if isinstance(values, pd.Series) and values.index.nlevels > 1:
         return from_long_form(values)
     if isinstance(values, pd.DataFrame):
-        dims = [axis.name or default for axis, default in zip(values.axes, ("path", "step"), strict=True)]
-        dims = ["time", "sample"] if isinstance(values.index, pd.DatetimeIndex | pd.PeriodIndex) else dims
+        dims = [
+            axis.name or default
+            for axis, default in zip(values.axes, ("path", "step"), strict=True)
+        ]
+        dims = (
+            ["time", "sample"]
+            if isinstance(values.index, pd.DatetimeIndex | pd.PeriodIndex)
+            else dims
+        )
         dims = ["sample", "time"] if dims == ["path", "step"] else dims
-        return xr.DataArray(values.to_numpy(dtype=float, na_value=np.nan), [*map(as_index, values.axes)], dims)
+        return xr.DataArray(
+            values.to_numpy(dtype=float, na_value=np.nan), [*map(as_index, values.axes)], dims
+        )
     array = as_floats(values) if np.ma.isMaskedArray(values) else np.asarray(values)
     if array.ndim < 2:
-        raise ConfregError(f"Paths need the shape (trajectories, time, ...); {name!r} has {array.shape}.")
-    return xr.DataArray(array, dims=["sample", "time", *(f"{name}_dim_{i}" for i in range(array.ndim - 2))])
+        raise ConfregError(
+            f"Paths need the shape (trajectories, time, ...); {name!r} has {array.shape}."
+        )
+    return xr.DataArray(
+        array, dims=["sample", "time", *(f"{name}_dim_{i}" for i in range(array.ndim - 2))]
+    )
 
 
 def _as_one_chain(paths: xr.Dataset, time_dim: str | None) -> xr.Dataset:
     first = next(iter(paths.values()))
-    free = [d for d in first.dims if d != time_dim and not is_time_like(str(d), as_index(paths.get_index(d)))]
-    counter = next((dim for dim in ("sample", "draw") if dim in first.dims), (free or first.dims)[0])
-    bare = paths.drop_vars([name for name, c in paths.coords.items() if counter in c.dims or name in SAMPLE_DIMS])
+    free = [
+        d
+        for d in first.dims
+        if d != time_dim and not is_time_like(str(d), as_index(paths.get_index(d)))
+    ]
+    counter = next(
+        (dim for dim in ("sample", "draw") if dim in first.dims), (free or first.dims)[0]
+    )
+    bare = paths.drop_vars(
+        [name for name, c in paths.coords.items() if counter in c.dims or name in SAMPLE_DIMS]
+    )
     return (bare if counter == "draw" else bare.rename({counter: "draw"})).expand_dims("chain")
 
 
 def _matching(posterior: xr.Dataset | None, paths: xr.Dataset) -> xr.Dataset | None:
     """Return the parameter draws that the paths came from, if the trace has them."""
-    if posterior is None or not all(np.isin(paths[dim], posterior[dim]).all() for dim in SAMPLE_DIMS):
+    if posterior is None or not all(
+        np.isin(paths[dim], posterior[dim]).all() for dim in SAMPLE_DIMS
+    ):
         return None
     return read_posterior(posterior.sel({dim: paths[dim].values for dim in SAMPLE_DIMS}))

@@ -16,9 +16,9 @@ class Simulator(Protocol):
     Attributes
     ----------
     outputs : Dataset
-        One trajectory, for its labels and types; the values are ignored. A variable's attrs may give
-        ``time_dim``; ``n_states`` if it holds unordered states; and ``on_request`` if regions leave it out
-        unless ``var_names`` has it.
+        One trajectory, for its labels and types; the values are ignored. A variable's attrs may
+        give ``time_dim``; ``n_states`` if it holds unordered states; and ``on_request`` if regions
+        leave it out unless ``var_names`` has it.
     draws : Draws or None
         The posterior draws that it reads; None if its trajectories are independent.
     history : Dataset or None
@@ -30,7 +30,8 @@ class Simulator(Protocol):
     block_size : int
         The most trajectories to ask of ``sample`` at once.
     cost : float
-        Roughly the multiplications that one trajectory takes. Where they are many, calls simulate fewer by default.
+        Roughly the multiplications that one trajectory takes. Where they are many, calls simulate
+        fewer by default.
 
     Examples
     --------
@@ -59,6 +60,8 @@ class Simulator(Protocol):
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        variables = ", ".join(f"{name}{dict(variable.sizes)}" for name, variable in self.outputs.items())
+        variables = ", ".join(
+            f"{name}{dict(variable.sizes)}" for name, variable in self.outputs.items()
+        )
         source = f"{self.draws.grid.size:,} draws" if self.draws else "no posterior draws"
         return f"<Simulator of {variables}, from {source}>"

@@ -23,8 +23,8 @@ from pymc_confreg.simulators.continuation import Continuation, resume
 class Series:
     """A random variable whose past is known, and what is needed to continue it.
 
-    A rule may add to ``states``: outputs, by suffix, that hold one of so many hidden states per step. It
-    sets ``dtype`` if the future's is not the variable's.
+    A rule may add to ``states``: outputs, by suffix, that hold one of so many hidden states per
+    step. It sets ``dtype`` if the future's is not the variable's.
     """
 
     variable: Variable
@@ -69,7 +69,11 @@ def continue_series(op: Any, series: Series) -> Value:
     inner, past, axis = definition, series.past, series.axis
     while True:
         step = inner.operation
-        if isinstance(step, ops.Shuffle) and len(step.order) == len(inner.inputs[0].shape) and "x" not in step.order:
+        if (
+            isinstance(step, ops.Shuffle)
+            and len(step.order) == len(inner.inputs[0].shape)
+            and "x" not in step.order
+        ):
             past = apply(ops.Shuffle(tuple(np.argsort(step.order).tolist())), past)
             inner, axis = inner.inputs[0], step.order[axis]
         elif isinstance(step, ops.Join) and step.axis == axis:
@@ -93,14 +97,18 @@ def continue_series(op: Any, series: Series) -> Value:
     ]
     if noise[0] & noise[1]:
         raise series.ahead.refuse(
-            future, "its steps share noise that is not in the trace. Make that noise a variable of the model."
+            future,
+            "its steps share noise that is not in the trace. Make that noise a variable of the "
+            "model.",
         )
     return future
 
 
 def _is_tail(index: ops.Index, value: Value) -> bool:
     first, length = index.pattern[0], value.inputs[0].shape[0]
-    return len(index.pattern) == 1 and first is not None and first.indices(length)[1:] == (length, 1)
+    return (
+        len(index.pattern) == 1 and first is not None and first.indices(length)[1:] == (length, 1)
+    )
 
 
 @continue_series.register
@@ -120,7 +128,9 @@ def _random_walk(op: RandomWalkRV, series: Series) -> Value:
 @continue_series.register
 def _autoregression(op: AutoRegressiveRV, series: Series) -> Value:
     rho, sigma = map(series.lower, series.inputs[:2])
-    weights = [rho.take(i if rho.shape[-1] > 1 else 0) for i in range(op.constant_term + op.ar_order)]
+    weights = [
+        rho.take(i if rho.shape[-1] > 1 else 0) for i in range(op.constant_term + op.ar_order)
+    ]
 
     def step(lags: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
         x = valid_scale(sigma) * normal(lags[0].shape)
@@ -151,7 +161,9 @@ def _garch(op: GARCH11RV, series: Series) -> Value:
 
     start = (first_sd * first_sd).broadcast(batch)
     (variances,) = recur(replay, [start], [series.past.move(-1, 0)], series.past.shape[-1])
-    return recur(step, [series.ahead.fitted(variances.take(-1, 0))], [], series.ahead.steps)[0].move(0, -1)
+    return recur(step, [series.ahead.fitted(variances.take(-1, 0))], [], series.ahead.steps)[
+        0
+    ].move(0, -1)
 
 
 @continue_series.register

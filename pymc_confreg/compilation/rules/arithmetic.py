@@ -31,7 +31,8 @@ def _branch(op: Any, node: Apply, condition: Value, *options: Value) -> list[Val
 @rule(CheckAndRaise)
 def _check(op: Any, node: Apply, x: Value, *conditions: Value) -> Value:
     for condition in conditions:
-        # Not an error yet, even for a constant: PyMC's graphs have failing checks on values that nothing uses.
+        # Not an error yet, even for a constant: PyMC's graphs have failing checks on values that
+        # nothing uses.
         if condition.varies != Varies.NEVER or not condition.data.all():
             x = guard(x, condition)
     return x
@@ -52,7 +53,12 @@ def log1mexp(x: Array) -> Array:
     return np.where(x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
-_LOGICAL = {"AND": np.logical_and, "OR": np.logical_or, "XOR": np.logical_xor, "Invert": np.logical_not}
+_LOGICAL = {
+    "AND": np.logical_and,
+    "OR": np.logical_or,
+    "XOR": np.logical_xor,
+    "Invert": np.logical_not,
+}
 _OWN: dict[str, Any] = {"Softplus": softplus, "Log1mexp": log1mexp, "RoundHalfToEven": np.rint}
 
 
@@ -72,7 +78,10 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
     together = np.broadcast_shapes(*(value.shape for value in inputs))
     check_size(together)
     for value, source in zip(inputs, node.inputs, strict=True):
-        if any(a != b and not may for a, b, may in zip(value.shape, together, source.broadcastable, strict=True)):
+        if any(
+            a != b and not may
+            for a, b, may in zip(value.shape, together, source.broadcastable, strict=True)
+        ):
             raise ValueError(f"shapes {value.shape} and {together} differ")
     if kind in ("Second", "Identity"):
         return inputs[-1].broadcast(together)
@@ -108,7 +117,11 @@ def _power(base: Value, exponent: Value) -> Value:
 
 
 def _axes(op: Any, x: Value) -> tuple[int, ...]:
-    return tuple(range(len(x.shape))) if op.axis is None else tuple(int(a) % len(x.shape) for a in op.axis)
+    return (
+        tuple(range(len(x.shape)))
+        if op.axis is None
+        else tuple(int(a) % len(x.shape) for a in op.axis)
+    )
 
 
 @rule(elemwise.CAReduce)
@@ -120,19 +133,26 @@ def _reduce(op: Any, node: Apply, x: Value) -> Value | None:
 @rule(Argmax)
 def _argmax(op: Any, node: Apply, x: Value) -> Value | None:
     axes = _axes(op, x)
-    return apply(ops.Stacked(lambda stack: stack.argmax(axes[0] + 1)), x) if len(axes) == 1 else None
+    return (
+        apply(ops.Stacked(lambda stack: stack.argmax(axes[0] + 1)), x) if len(axes) == 1 else None
+    )
 
 
 @rule(extra_ops.CumOp)
 def _accumulate(op: Any, node: Apply, x: Value) -> Value:
-    return apply(ops.Accumulate(np.add if op.mode == "add" else np.multiply, op.axis % len(x.shape)), x)
+    return apply(
+        ops.Accumulate(np.add if op.mode == "add" else np.multiply, op.axis % len(x.shape)), x
+    )
 
 
 @rule(Dot, blockwise.Blockwise)
 def _product(op: Any, node: Apply, *inputs: Value) -> Value | None:
     is_product = isinstance(getattr(op, "core_op", op), Dot)
     return (
-        apply(ops.MatMul(), *(elementwise(as_float, v) if v.probe.dtype == bool else v for v in inputs))
+        apply(
+            ops.MatMul(),
+            *(elementwise(as_float, v) if v.probe.dtype == bool else v for v in inputs),
+        )
         if is_product
         else None
     )

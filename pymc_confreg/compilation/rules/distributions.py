@@ -15,9 +15,13 @@ from pymc_confreg.compilation.rules.registry import is_boxed, rule, whole
 from pymc_confreg.errors import ModelError
 
 
-def batch_shape(node: Apply, size: Value, parameters: Sequence[Value], core: Sequence[int]) -> tuple[int, ...]:
+def batch_shape(
+    node: Apply, size: Value, parameters: Sequence[Value], core: Sequence[int]
+) -> tuple[int, ...]:
     """Return the shape of the independent draws, given the number of core axes of each parameter."""
-    shapes = [value.shape[: len(value.shape) - ndim] for value, ndim in zip(parameters, core, strict=True)]
+    shapes = [
+        value.shape[: len(value.shape) - ndim] for value, ndim in zip(parameters, core, strict=True)
+    ]
     if is_boxed(size):
         return np.broadcast_shapes(*shapes)
     # An observed variable is sized by its old observations; at new data its parameters decide.
@@ -26,7 +30,9 @@ def batch_shape(node: Apply, size: Value, parameters: Sequence[Value], core: Seq
         for axis in range(-len(batch), 0):
             if not source.broadcastable[len(batch) + axis]:
                 if axis in decided and lengths[axis] != batch[axis]:
-                    raise ValueError(f"its parameters have the lengths {lengths[axis]} and {batch[axis]}")
+                    raise ValueError(
+                        f"its parameters have the lengths {lengths[axis]} and {batch[axis]}"
+                    )
                 lengths[axis] = batch[axis]
                 decided.add(axis)
     return tuple(lengths)
@@ -47,11 +53,21 @@ def _random(op: Any, node: Apply, rng: Value, size: Value, *parameters: Value) -
     core_shape: tuple[int, ...] = ()
     try:
         if op.ndim_supp:
-            examples = [value.data.astype(dtype) for value, dtype in zip(parameters, dtypes, strict=True)]
-            core_shape = np.shape(op.rng_fn(np.random.default_rng(0), *examples, batch or None))[len(batch) :]
-        return [rng, apply(Draw(batch, op.rng_fn, dtypes, core_shape, one_by_one=not is_standard), *parameters)]
+            examples = [
+                value.data.astype(dtype) for value, dtype in zip(parameters, dtypes, strict=True)
+            ]
+            core_shape = np.shape(op.rng_fn(np.random.default_rng(0), *examples, batch or None))[
+                len(batch) :
+            ]
+        return [
+            rng,
+            apply(
+                Draw(batch, op.rng_fn, dtypes, core_shape, one_by_one=not is_standard), *parameters
+            ),
+        ]
     except NotImplementedError as error:
         raise ModelError(
-            f"{node.outputs[1].name or op.name!r} has to be drawn, but its distribution has no random method. "
-            "Pass a trace that has it, or give its CustomDist a dist or random argument."
+            f"{node.outputs[1].name or op.name!r} has to be drawn, but its distribution has no "
+            "random method. Pass a trace that has it, or give its CustomDist a dist or random "
+            "argument."
         ) from error

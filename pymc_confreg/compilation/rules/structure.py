@@ -47,7 +47,9 @@ def _reshape(op: Any, node: Apply, x: Value, new: Value) -> Value:
 def _rearrange(op: Any, node: Apply, x: Value, *settings: Value) -> list[Value]:
     """Run an operation that only moves entries on their positions, then gather."""
     moved: list[list[Any]] = [[None] for _ in node.outputs]
-    op.perform(node, [np.arange(x.size).reshape(x.shape), *(fixed(s).astype(int) for s in settings)], moved)
+    op.perform(
+        node, [np.arange(x.size).reshape(x.shape), *(fixed(s).astype(int) for s in settings)], moved
+    )
     return [x.reshape([x.size]).take(cell[0]) for cell in moved]
 
 
@@ -70,7 +72,9 @@ def _range(op: Any, node: Apply, *limits: Value) -> Value:
 
 @rule(basic.MakeVector)
 def _vector(op: Any, node: Apply, *items: Value) -> Value:
-    return join([item.expand(0) for item in items], 0) if items else constant(np.zeros(0, dtype=int))
+    return (
+        join([item.expand(0) for item in items], 0) if items else constant(np.zeros(0, dtype=int))
+    )
 
 
 @rule(basic.Join)
@@ -78,16 +82,24 @@ def _join(op: Any, node: Apply, *parts: Value) -> Value:
     return join(parts, op.axis)
 
 
-def _index_parts(op: Any, variables: Sequence[Variable], values: Sequence[Value]) -> tuple[ops.Index, list[Value]]:
+def _index_parts(
+    op: Any, variables: Sequence[Variable], values: Sequence[Value]
+) -> tuple[ops.Index, list[Value]]:
     pattern: list[slice | None] = []
     indices = []
     for entry in op.idx_list:
         if isinstance(entry, slice):
             ends = (entry.start, entry.stop, entry.step)
-            pattern.append(slice(*(None if end is None else whole([values[end]])[0] for end in ends)))
+            pattern.append(
+                slice(*(None if end is None else whole([values[end]])[0] for end in ends))
+            )
             continue
         is_mask = variables[entry].dtype == "bool"
-        found = [constant(axis) for axis in fixed(values[entry]).nonzero()] if is_mask else [values[entry]]
+        found = (
+            [constant(axis) for axis in fixed(values[entry]).nonzero()]
+            if is_mask
+            else [values[entry]]
+        )
         pattern += [None] * len(found)
         indices += found
     return ops.Index(tuple(pattern)), indices
@@ -101,7 +113,13 @@ def _index(op: Any, node: Apply, x: Value, *indices: Value) -> Value:
 
 @rule(subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
 def _update(op: Any, node: Apply, x: Value, new: Value, *indices: Value) -> Value | None:
-    if any(index.varies != Varies.NEVER for index in indices) or getattr(op, "ignore_duplicates", False):
+    if any(index.varies != Varies.NEVER for index in indices) or getattr(
+        op, "ignore_duplicates", False
+    ):
         return None
     index, used = _index_parts(op, node.inputs[2:], indices)
-    return apply(ops.Update(index.key([v.data.astype(int)[()] for v in used]), not op.set_instead_of_inc), x, new)
+    return apply(
+        ops.Update(index.key([v.data.astype(int)[()] for v in used]), not op.set_instead_of_inc),
+        x,
+        new,
+    )
