@@ -15,6 +15,7 @@ from .errors import ConfregError as ConfregError
 from .errors import LimitError as LimitError
 from .errors import ModelError as ModelError
 from .errors import NotCertifiableError as NotCertifiableError
+from .forecasting.entry import from_pymc as from_pymc
 from .gp.rollouts import from_gp as from_gp
 from .hmm import HiddenMarkov as HiddenMarkov
 from .ode.sampling import from_ode as from_ode
@@ -37,6 +38,5 @@ from .results.result import CertifiedRegion as CertifiedRegion
 from .results.result import load as load
 from .simulators.dynamics import from_dynamics as from_dynamics
 from .simulators.function import from_function as from_function
-from .simulators.model import from_pymc as from_pymc
 from .simulators.paths import from_paths as from_paths
 from .simulators.protocol import Simulator as Simulator

@@ -1,10 +1,8 @@
-"""Reading a trace, and what a certificate needs to know about its draws."""
+"""What a certificate needs to know about the draws behind a simulator."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,9 +10,7 @@ import xarray as xr
 
 from pymc_confreg import diagnostics
 from pymc_confreg.arrays import Array
-from pymc_confreg.errors import ConfregError, ModelError, listing
-
-SAMPLE_DIMS = ("chain", "draw")
+from pymc_confreg.trace import SAMPLE_DIMS
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,93 +142,3 @@ def flat_draws(variable: xr.DataArray) -> Array:
     flat = values.reshape(values.shape[0] * values.shape[1], *values.shape[2:])
     flat.flags.writeable = False
     return flat
-
-
-def open_trace(idata: Any) -> Any:
-    """Read ``idata`` from its netCDF file if it is a path."""
-    if not isinstance(idata, str | os.PathLike):
-        return idata
-    return xr.load_datatree(idata, engine="h5netcdf")
-
-
-def group(idata: Any, name: str) -> xr.Dataset | None:
-    """Return a group of a trace, if it has one of that name."""
-    return (
-        idata[name].to_dataset()
-        if isinstance(idata, xr.DataTree) and name in idata.children
-        else None
-    )
-
-
-def unstack_draws[T: (xr.Dataset, xr.DataArray)](data: T) -> T:
-    """Undo a stacking of ``chain`` and ``draw``, such as ``az.extract`` makes."""
-    if (
-        not all(dim in data.coords and data[dim].ndim == 1 for dim in SAMPLE_DIMS)
-        or "draw" in data.dims
-    ):
-        return data
-    (stacked,) = data["draw"].dims
-    pairs = pd.MultiIndex.from_arrays([data[dim].values for dim in SAMPLE_DIMS], names=SAMPLE_DIMS)
-    if not pairs.is_unique:
-        raise ConfregError(
-            "Some (chain, draw) pairs occur more than once, so these are not one value per draw. "
-            "Pass each draw once; to certify a simulator, pass the simulator itself."
-        )
-    # A random subset has ragged chains. Order within each is kept, and all are cut to the shortest.
-    order = pd.Series(np.arange(len(pairs)), pairs).sort_index().groupby(level="chain")
-    rows = np.array([chain.to_numpy()[: order.size().min()] for _, chain in order])
-    labels = {"chain": data["chain"].values[rows[:, 0]], "draw": data["draw"].values[rows[0]]}
-    bare = data.drop_vars([name for name, coord in data.coords.items() if stacked in coord.dims])
-    return bare.isel({stacked: xr.DataArray(rows, dims=SAMPLE_DIMS)}).assign_coords(labels)
-
-
-def read_posterior(idata: Any) -> xr.Dataset | None:
-    """Return the draws of a trace as a Dataset with ``chain`` and ``draw``; None for a known system."""
-    if idata is None:
-        return None
-    if isinstance(idata, xr.DataTree):
-        name = next((name for name in ("posterior", "prior") if name in idata.children), None)
-        if name is None and not idata.data_vars:
-            raise ModelError(
-                f"The trace has no posterior group (it has {listing(idata.children)}). Pass what "
-                "pm.sample returns."
-            )
-        idata = (idata[name] if name else idata).to_dataset()
-    if not isinstance(idata, xr.Dataset):
-        raise ModelError(
-            "idata must be what pm.sample returns, a Dataset of draws with chain and draw, or "
-            f"None for a known system; got {type(idata).__name__}."
-        )
-    posterior = unstack_draws(idata)
-    if not all(posterior.sizes.get(dim) for dim in SAMPLE_DIMS):
-        raise ModelError(
-            "The draws need non-empty dimensions 'chain' and 'draw'; they have "
-            f"{dict(posterior.sizes)}. For a single chain use .expand_dims('chain')."
-        )
-    sampled = [
-        name
-        for name, v in posterior.items()
-        if {*SAMPLE_DIMS} <= {*v.dims} and v.dtype.kind in "biuf"
-    ]
-    return posterior[sampled] if sampled else posterior
-
-
-def trace_assumptions(idata: Any) -> tuple[str, ...]:
-    """Name what a certificate takes as given about the way the draws were made."""
-    if not isinstance(idata, xr.DataTree) or not idata.children:
-        return ()
-    if "posterior" not in idata.children:
-        return ("The draws are from the prior.",) if "prior" in idata.children else ()
-    statistics = group(idata, "sample_stats")
-    if statistics is None or not statistics.data_vars:
-        return (
-            "The trace has no sampler statistics. If its draws come from a variational "
-            "approximation, the claim is about that approximation.",
-        )
-    divergences = int(statistics["diverging"].sum()) if "diverging" in statistics else 0
-    if divergences:
-        return (
-            f"The draws represent the posterior, although the sampler diverged {divergences} "
-            "times.",
-        )
-    return ()

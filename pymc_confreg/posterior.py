@@ -19,6 +19,7 @@ def posterior_to_confidence(
     coords: Mapping[str, Any] | None = None,
     sample_vars: str | Sequence[str] = (),
     time_dim: str | None = None,
+    future: Any = None,
     **options: Any,
 ) -> Any:
     """Certify a region that holds whole trajectories of a fitted PyMC model.
@@ -30,7 +31,7 @@ def posterior_to_confidence(
     model : pm.Model, optional
         By default the one in context. With none, the trace's stored ``predictions`` or
         ``posterior_predictive`` are used, and the result says which.
-    var_names, steps, data, coords, sample_vars, time_dim
+    var_names, steps, data, coords, sample_vars, time_dim, future
         As for :func:`from_pymc`.
     **options
         ``prob``, ``confidence``, ``shape``, ``support``, ``random_seed`` and the other keywords of
@@ -53,7 +54,7 @@ def posterior_to_confidence(
     if model is None and "pymc" in sys.modules:
         model = sys.modules["pymc"].Model.get_context(error_if_none=False)
     if model is not None:
-        from pymc_confreg.simulators.model import from_pymc
+        from pymc_confreg.forecasting.entry import from_pymc
 
         simulator = from_pymc(
             idata,
@@ -64,9 +65,16 @@ def posterior_to_confidence(
             coords=coords,
             sample_vars=sample_vars,
             time_dim=time_dim,
+            future=future,
         )
         return confidence_region(simulator, **options)
-    given = {"steps": steps, "data": data, "coords": coords, "sample_vars": sample_vars or None}
+    given = {
+        "steps": steps,
+        "data": data,
+        "coords": coords,
+        "future": future,
+        "sample_vars": sample_vars or None,
+    }
     needing_model = [name for name, value in given.items() if value is not None]
     if needing_model or idata is None:
         raise ConfregError(

@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytensor
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import HasInnerGraph
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.type import RandomType
 
 from pymc_confreg.arrays import Array
@@ -53,6 +55,14 @@ class LaneByLane(ops.Operation):
         return tuple(
             _collect([r[i] for r in results], ragged) for i, ragged in enumerate(self.ragged)
         )
+
+    def along(self, axis: int, shape: ops.Shape, inputs: Sequence[ops.Shape]) -> ops.Axes | None:
+        """Follow the axes over which PyTensor broadcasts the operation."""
+        op = self.node.op
+        is_batch = isinstance(op, Blockwise) and axis < op.batch_ndim(self.node)
+        if any(self.ragged) or not (is_batch or isinstance(op, Elemwise)):
+            return None
+        return [axis if own[axis] == shape[axis] else None for own in inputs]
 
     def _run(self, arguments: list[Any]) -> list[Any]:
         if isinstance(self.node.op, HasInnerGraph | IfElse):

@@ -4,23 +4,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors as graph_ancestors
+from pytensor.graph.traversal import applys_between
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops
-from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.fallback import LaneByLane, Unbox, boxed
-from pymc_confreg.compilation.graph import Value, Varies, apply, constant, join
+from pymc_confreg.compilation.graph import Value, Varies, ancestors, apply, constant, join
+from pymc_confreg.compilation.inlining import (
+    downstream,
+    draws_by_rejection,
+    is_labelled,
+    plain_graph,
+)
 from pymc_confreg.compilation.noise import Draw, Rejection
-from pymc_confreg.compilation.recurrence import recur
+from pymc_confreg.compilation.recurrence import recur, unrolled
 from pymc_confreg.compilation.rules.distributions import batch_shape
 from pymc_confreg.compilation.rules.registry import (
     NotFixedError,
@@ -29,6 +33,8 @@ from pymc_confreg.compilation.rules.registry import (
     rule,
     whole,
 )
+from pymc_confreg.compilation.settings import length_inputs
+from pymc_confreg.compilation.walking import Walk
 from pymc_confreg.errors import ModelError, listing
 
 _REMEDIES = {
@@ -39,62 +45,43 @@ _REMEDIES = {
 }
 
 
-class Lowering:
-    """Lowers variables, each once. ``bind(variable)`` may supply a value in place of a variable's definition."""
+class Lowering(Walk[Value]):
+    """Lowers variables. ``bind(variable)`` may supply a value in place of a definition."""
 
     def __init__(
         self,
         given: Mapping[Variable, Value] | None = None,
         bind: Callable[[Variable], Value | None] = lambda _: None,
     ) -> None:
-        self.known, self.bind = dict(given or {}), bind
-        self.nodes: dict[Apply, Sequence[Value]] = {}
+        super().__init__(given)
+        self.bind = bind
 
     def __call__(self, variable: Variable) -> Value:
         """Return the value of a variable."""
-        value = self._resolve(variable)
-        return (
-            apply(Unbox(), value) if is_boxed(value) and hasattr(variable.type, "shape") else value
-        )
+        value = self.resolve(variable)
+        is_ragged = is_boxed(value) and hasattr(variable.type, "shape")
+        return apply(Unbox(), value) if is_ragged else value
 
-    def definition(self, variable: Variable) -> Value:
-        """Return what a variable is defined as, even if it is bound to something else."""
-        node = variable.owner
-        if node not in self.nodes:
-            inputs = [self._resolve(source) for source in node.inputs]
-            try:
-                self.nodes[node] = _lower_node(node, inputs)
-            except (ValueError, IndexError) as error:
-                if type(error) not in _REMEDIES:
-                    raise
-                names = {
-                    v.name
-                    for v in graph_ancestors([variable])
-                    if v.name and hasattr(v.type, "dtype")
-                }
-                raise ModelError(
-                    f"The model cannot be evaluated at {node.op}, which uses "
-                    f"{listing(sorted(names))}: {error}. " + _REMEDIES[type(error)]
-                ) from error
-        return self.nodes[node][variable.index]
+    def stand_in(self, variable: Variable) -> Value | None:
+        """Ask ``bind``."""
+        return self.bind(variable)
 
-    def _resolve(self, variable: Variable) -> Value:
-        # A stack, not recursion: models unrolled in a Python loop are thousands of nodes deep.
-        pending, opened = [variable], set()
-        while pending:
-            current = pending[-1]
-            if current in self.known:
-                pending.pop()
-            elif current in opened:
-                self.known[current] = self.definition(current)
-            elif (bound := self.bind(current)) is not None:
-                self.known[current] = bound
-            elif current.owner is None:
-                self.known[current] = _leaf(current)
-            else:
-                opened.add(current)
-                pending.extend(current.owner.inputs)
-        return self.known[variable]
+    def leaf(self, variable: Variable) -> Value:
+        """Read a constant or a shared variable."""
+        return _leaf(variable)
+
+    def node(self, node: Apply, inputs: list[Value]) -> Sequence[Value]:
+        """Lower a node, and say what it uses if its inputs do not fit."""
+        try:
+            return _lower_node(node, inputs)
+        except (ValueError, IndexError) as error:
+            if type(error) not in _REMEDIES:
+                raise
+            names = {value.name for value in ancestors(inputs) if value.name}
+            raise ModelError(
+                f"The model cannot be evaluated at {node.op}, which uses "
+                f"{listing(sorted(names))}: {error}. {_REMEDIES[type(error)]}"
+            ) from error
 
 
 def _opaque(item: Any) -> Value:
@@ -118,8 +105,8 @@ def _leaf(variable: Variable) -> Value:
 
 
 def _lower_node(node: Apply, inputs: list[Value]) -> Sequence[Value]:
-    if type(node.op).__module__.startswith("pytensor.xtensor"):
-        return _lower_labelled(node, inputs)
+    if is_labelled(node.op):
+        return _lower_graph(*plain_graph(node), inputs)
     ragged = any(
         is_boxed(v) and hasattr(s.type, "dtype") for v, s in zip(inputs, node.inputs, strict=True)
     )
@@ -143,51 +130,21 @@ def _lower_node(node: Apply, inputs: list[Value]) -> Sequence[Value]:
     ]
 
 
-def _lower_labelled(node: Apply, inputs: list[Value]) -> Sequence[Value]:
-    """Lower a node of ``pymc.dims`` through PyTensor's own translation to plain tensors."""
-    from pytensor.xtensor.basic import (
-        Rename,
-        TensorFromXTensor,
-        XTensorFromTensor,
-        xtensor_from_tensor,
-    )
-
-    only_rng = all(isinstance(output.type, RandomType) for output in node.outputs)
-    if only_rng or isinstance(node.op, TensorFromXTensor | XTensorFromTensor | Rename):
-        return inputs[:1]
-    given, arguments = {}, []
-    for source, value in zip(node.inputs, inputs, strict=True):
-        dims = getattr(source.type, "dims", None)
-        plain = (
-            source.type()
-            if dims is None
-            else pt.tensor(dtype=source.type.dtype, shape=source.type.shape)
-        )
-        plain = source if isinstance(source, Constant) and dims is None else plain
-        given[plain] = value
-        arguments.append(plain if dims is None else xtensor_from_tensor(plain, dims))
-    outputs = [
-        getattr(output, "values", output) for output in node.op.make_node(*arguments).outputs
-    ]
-    inner = Lowering(given)
-    return [
-        inner._resolve(output)
-        for output in rewrite_graph(outputs, include=("lower_xtensor",), clone=False)
-    ]
+def _lower_graph(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], values: Sequence[Value]
+) -> list[Value]:
+    inner = Lowering(dict(zip(inputs, values, strict=True)))
+    return [inner.resolve(output) for output in outputs]
 
 
 @rule(OpFromGraph)
 def _inline(op: Any, node: Apply, *inputs: Value) -> list[Value]:
-    inner = Lowering(dict(zip(op.inner_inputs, inputs, strict=True)))
-    return [inner._resolve(output) for output in op.inner_outputs]
+    return _lower_graph(op.inner_inputs, op.inner_outputs, inputs)
 
 
 @rule(TruncatedRV)
 def _truncated(op: Any, node: Apply, *inputs: Value) -> list[Value]:
-    base = op.base_rv_op
-    if not isinstance(base, RandomVariable) or not any(
-        isinstance(n.op, Scan) for n in op.fgraph.apply_nodes
-    ):
+    if not draws_by_rejection(op):
         return _inline(op, node, *inputs)
     rng, size, *given = inputs
     batch = batch_shape(node, size, given, [0] * len(given))
@@ -196,10 +153,22 @@ def _truncated(op: Any, node: Apply, *inputs: Value) -> list[Value]:
     ]
     draw = Draw(
         batch,
-        Rejection(base.rng_fn, op.max_n_steps),
+        Rejection(op.base_rv_op.rng_fn, op.max_n_steps),
         tuple(source.dtype for source in node.inputs[2:]),
     )
     return [apply(draw, *padded), rng]
+
+
+def _has_moving_lengths(op: Scan) -> bool:
+    """Tell whether the shapes in a step may differ from step to step, as in ``x[: i + 1]``."""
+    held = op.inner_non_seqs(op.inner_inputs)
+    moving = downstream(
+        [variable for variable in op.inner_inputs if variable not in held],
+        op.inner_outputs,
+        passes=lambda node: not isinstance(node.op, Shape | Shape_i),
+    )
+    nodes = applys_between(op.inner_inputs, op.inner_outputs)
+    return any(node.inputs[i] in moving for node in nodes for i in length_inputs(node))
 
 
 @rule(Scan)
@@ -233,7 +202,8 @@ def _scan(op: Any, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
     first = [start.take(i, 0) for start in starts for i in range(start.shape[0])] + [
         untraced[i] for i in carried
     ]
-    rolled = recur(step, first, op.outer_seqs(outer), whole([n_steps])[0])
+    repeat = unrolled if _has_moving_lengths(op) else recur
+    rolled = repeat(step, first, op.outer_seqs(outer), whole([n_steps])[0])
     finals = iter(rolled[n_traced:])
     return [
         *(join([start, states], 0) for start, states in zip(starts, rolled, strict=False)),

@@ -6,7 +6,7 @@ drawn for all steps at once, and a time step is plain arithmetic.
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ class Draw(ops.Operation):
 
     ``sampler(rng, *parameters, size)`` has NumPy's broadcasting, unless ``one_by_one``. A lane
     whose parameters it rejects is NaN. Our ``own`` samplers, ``sampler(rng, shape, *parameters)``,
-    see to that themselves.
+    see to that themselves. The entries of a ``joint`` draw may depend on each other.
     """
 
     size: tuple[int, ...]
@@ -32,7 +32,18 @@ class Draw(ops.Operation):
     core_shape: tuple[int, ...] = ()
     one_by_one: bool = False
     own: bool = False
+    joint: bool = False
     random = True
+
+    def along(self, axis: int, shape: ops.Shape, inputs: Sequence[ops.Shape]) -> ops.Axes | None:
+        """Follow the axes that count independent draws."""
+        if self.joint or axis >= len(self.size):
+            return None
+        return [axis if own[axis] == shape[axis] else None for own in inputs]
+
+    def resized(self, axis: int, length: int) -> ops.Operation:
+        """Change the number of draws."""
+        return replace(self, size=ops.with_length(self.size, axis, length))
 
     def __call__(self, rng: np.random.Generator, lanes: int, *parameters: Array) -> Array:
         """Draw."""
@@ -126,7 +137,7 @@ def _bernoulli(size: Sequence[int], p: Value) -> Value:
     return guard(drawn, elementwise(np.less_equal, elementwise(np.abs, p - 0.5), 0.5))
 
 
-def _matrix_root(covariance: Array) -> Array:
+def matrix_root(covariance: Array) -> Array:
     """Return R with R Rᵀ = covariance, singular ones included; NaN for what is no covariance."""
     finite = np.isfinite(covariance).all(axis=(-2, -1), keepdims=True)
     covariance = np.where(finite, covariance, 0.0)
@@ -142,7 +153,7 @@ def _matrix_root(covariance: Array) -> Array:
 
 
 def _multivariate_normal(size: Sequence[int], mean: Value, covariance: Value) -> Value:
-    root = apply(ops.Stacked(_matrix_root), covariance)
+    root = apply(ops.Stacked(matrix_root, of_matrices=True), covariance)
     return mean + apply(ops.MatMul(), root, normal((*size, covariance.shape[-1], 1))).take(0)
 
 

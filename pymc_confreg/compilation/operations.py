@@ -3,13 +3,18 @@
 Whole numbers that vary are held as floats, so that a broken trajectory can carry NaN to the end.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pymc_confreg.arrays import Array
+
+type Shape = tuple[int, ...]
+# For each input, its axis that goes with one of the result's; None where it has none.
+type Axes = list[int | None]
 
 
 class Operation:
@@ -21,6 +26,14 @@ class Operation:
         """Apply to arrays with lanes. A random operation first gets a generator and the number of lanes."""
         raise NotImplementedError
 
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes | None:
+        """Say which axes of the inputs make ``axis`` row by row; None if its rows mix."""
+        return None
+
+    def resized(self, axis: int, length: int) -> "Operation":
+        """Return the operation that makes ``length`` rows along such an axis."""
+        return self
+
     def split(self, arguments: tuple[Any, ...]) -> tuple[Any, int, tuple[Array, ...]]:
         """Return the generator, the number of lanes and the arrays, whether or not the operation is random."""
         return (
@@ -28,6 +41,20 @@ class Operation:
             if self.random
             else (None, widest(arguments), arguments)
         )
+
+
+def broadcasting(axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes:
+    """Find an axis in inputs that broadcast against ``shape`` from the right."""
+    from_end = len(shape) - axis
+    return [
+        len(own) - from_end if len(own) >= from_end and own[-from_end] == shape[axis] else None
+        for own in inputs
+    ]
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    """Change one length of a shape."""
+    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def widest(arrays: Sequence[Array]) -> int:
@@ -51,6 +78,10 @@ class Map(Operation):
         """Apply it."""
         return self.function(*inputs)
 
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes:
+        """Every axis goes row by row."""
+        return broadcasting(axis, shape, inputs)
+
 
 @dataclass
 class Shuffle(Operation):
@@ -65,6 +96,10 @@ class Shuffle(Operation):
         shape = [1 if axis == "x" else x.shape[axis] for axis in self.order]
         return x.transpose(*kept, *dropped, -1).reshape(*shape, x.shape[-1])
 
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes | None:
+        """Follow an axis that is not new."""
+        return None if self.order[axis] == "x" else [self.order[axis]]
+
 
 @dataclass
 class Reshape(Operation):
@@ -75,6 +110,18 @@ class Reshape(Operation):
     def __call__(self, x: Array) -> Array:
         """Apply it."""
         return x.reshape(*self.shape, x.shape[-1])
+
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes | None:
+        """Follow an axis that is neither merged nor split."""
+        (source,) = inputs
+        for own, length in enumerate(source):
+            if length == shape[axis] and math.prod(source[:own]) == math.prod(shape[:axis]):
+                return [own]
+        return None
+
+    def resized(self, axis: int, length: int) -> Operation:
+        """Change the shape."""
+        return replace(self, shape=with_length(self.shape, axis, length))
 
 
 @dataclass
@@ -87,18 +134,13 @@ class Broadcast(Operation):
         """Apply it."""
         return np.broadcast_to(x, (*self.shape, x.shape[-1]))
 
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes:
+        """Every axis goes row by row."""
+        return broadcasting(axis, shape, inputs)
 
-@dataclass
-class Range(Operation):
-    """Evenly spaced numbers. Unlike a constant, they can be continued in time."""
-
-    start: float
-    step: float
-    count: int
-
-    def __call__(self) -> Array:
-        """Make them."""
-        return (self.start + self.step * np.arange(self.count))[:, None]
+    def resized(self, axis: int, length: int) -> Operation:
+        """Change the shape."""
+        return replace(self, shape=with_length(self.shape, axis, length))
 
 
 @dataclass
@@ -110,6 +152,10 @@ class Join(Operation):
     def __call__(self, *parts: Array) -> Array:
         """Apply it."""
         return np.concatenate([spread(part, widest(parts)) for part in parts], self.axis)
+
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes | None:
+        """Follow the other axes."""
+        return None if axis == self.axis else [axis for _ in inputs]
 
 
 @dataclass
@@ -174,6 +220,11 @@ class Reduce(Operation):
         """Apply it."""
         return self.ufunc.reduce(x, axis=self.axes)
 
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes:
+        """Follow the axes that are kept."""
+        kept = [own for own in range(len(inputs[0])) if own not in self.axes]
+        return [kept[axis]]
+
 
 @dataclass
 class Accumulate(Operation):
@@ -193,6 +244,10 @@ class Accumulate(Operation):
             self.ufunc(running[i - 1], running[i], out=running[i])
         return np.moveaxis(running, 0, self.axis)
 
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes | None:
+        """Follow the other axes."""
+        return None if axis == self.axis else [axis]
+
 
 class MatMul(Operation):
     """Product of (stacks of) matrices."""
@@ -205,12 +260,26 @@ class MatMul(Operation):
             return b[..., 0].T @ a
         return np.einsum("...ikl,...kjl->...ijl", a, b)
 
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes:
+        """Rows come from the left factor, columns from the right one."""
+        left, right = broadcasting(axis, shape, inputs)
+        from_end = len(shape) - axis
+        return [None if from_end == 1 else left, None if from_end == 2 else right]
+
 
 @dataclass
 class Stacked(Operation):
-    """A NumPy function that takes stacks, given the lanes as its first axis."""
+    """A NumPy function that takes stacks, given the lanes as its first axis.
+
+    A function ``of_matrices`` takes one stack of them to another.
+    """
 
     function: Callable[..., Array]
+    of_matrices: bool = False
+
+    def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes | None:
+        """Follow the axes that count matrices."""
+        return [axis] if self.of_matrices and axis < len(shape) - 2 else None
 
     def __call__(self, *inputs: Array) -> Array:
         """Apply it."""

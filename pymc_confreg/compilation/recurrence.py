@@ -1,9 +1,9 @@
 """The loop over time: Algorithm 1 of Lederer et al. (2020) for a block of lanes."""
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from pymc_confreg.compilation.graph import (
     ancestors,
     apply,
     check_size,
+    join,
     placeholder,
 )
+from pymc_confreg.compilation.hoisting import hoisted
 from pymc_confreg.compilation.machine import call_step
-from pymc_confreg.compilation.noise import Draw
 from pymc_confreg.compilation.scalar import NotUnrollableError, compile_step, unroll
 from pymc_confreg.errors import ModelError
 
@@ -47,38 +48,49 @@ def recur(
                 f"A state of shape {before.shape} has shape {after.shape} one step later. "
                 "Give the start the shape that the transition returns."
             )
-    results, sequences = [*following, *outputs], list(sequences)
-    moving, body = {*states, *items}, []
-    fixed: dict[Value, None] = {}
+    results = [*following, *outputs]
+    whole_steps = (s if s.shape[0] == steps else s.take(slice(steps), 0) for s in sequences)
+    by_item = dict(zip(items, whole_steps, strict=True))
+    moving = {*states, *items}
     for value in ancestors(results, lambda earlier: earlier.serial < first):
         if value.serial < first or value.operation is None:
             continue
-        depends = not moving.isdisjoint(value.inputs)
-        if isinstance(value.operation, Draw) and not (depends or value.operation.one_by_one):
-            for_all_steps = dataclasses.replace(
-                value.operation, size=(steps, *value.operation.size)
-            )
-            sequences.append(apply(for_all_steps, *(source.expand(0) for source in value.inputs)))
-            items.append(value)
-        elif depends or value.operation.random:
-            body.append(value)
-        else:
+        if all_steps := hoisted(value, moving, by_item, steps):
+            by_item[value] = all_steps
+        elif moving.isdisjoint(value.inputs) and not value.operation.random:
             continue
         moving.add(value)
+    needed = ancestors(results, lambda value: value in by_item or value not in moving)
+    items = [value for value in needed if value in by_item]
+    body = [v for v in needed if v in moving and v.operation and v not in by_item]
+    fixed: dict[Value, None] = {}
     for value in [*results, *(source for node in body for source in node.inputs)]:
         if value not in moving and not value.is_literal:
             fixed[value] = None
     for value in outputs:
         check_size((steps, *value.shape))
     loop = Loop([states, list(fixed), items], results, body, steps)
-    inputs = [*start, *fixed, *sequences]
+    inputs = [*start, *fixed, *(by_item[item] for item in items)]
     probe = tuple(np.broadcast_to(value.probe, (steps, *value.probe.shape)) for value in outputs)
-    varies = Varies.BY_TRAJECTORY if loop.random else max(value.varies for value in inputs)
+    varies = max((value.varies for value in inputs), default=Varies.NEVER)
+    varies = Varies.BY_TRAJECTORY if loop.random else varies
     # Only a constant's probe has to be exact; for the rest, running the loop now would be wasted.
     together = (
         apply(loop, *inputs) if varies == Varies.NEVER else Value(probe, varies, loop, inputs)
     )
     return [apply(ops.Pick(i), together) for i in range(len(outputs))]
+
+
+def unrolled(
+    step: Step, start: Sequence[Value], sequences: Sequence[Value], steps: int
+) -> list[Value]:
+    """Do as :func:`recur`, but add each step to the graph by itself, with shapes of its own."""
+    states = start
+    by_step = []
+    for t in range(steps):
+        states, outputs = step([*states], [sequence.take(t, 0) for sequence in sequences])
+        by_step.append([output.expand(0) for output in outputs])
+    return [join(path, 0) for path in zip(*by_step, strict=True)]
 
 
 class Loop(ops.Operation):
@@ -92,7 +104,7 @@ class Loop(ops.Operation):
         self.program = Program(flat, results)
         self.random = any(step[0].random for step in self.program.steps)
         self.output_shapes = [value.shape for value in results[len(inputs[0]) :]]
-        self.origins = [_origin(i, inputs[0], results) for i in range(len(inputs[0]))]
+        self.graph = flat, body, results
         # Series that do not interact, such as a panel's, are just more lanes of one scalar step.
         separate = all(isinstance(value.operation, ops.Map) for value in body)
         shapes = {value.shape for value in [*results, *body]} if separate else set()
@@ -101,6 +113,67 @@ class Loop(ops.Operation):
         with contextlib.suppress(NotUnrollableError):
             own = [value.shape if self.series is None else () for value in flat]
             self.source = unroll(self.program, own, _WIDTH, series=math.prod(self.series or ()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Workers only run the program.
+        return vars(self) | {"graph": None}
+
+    def sort[T](self, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """Split the inputs into first states, fixed values and sequences."""
+        n_states, n_fixed, _ = self.counts
+        n_held = n_states + n_fixed
+        return [*inputs[:n_states]], [*inputs[n_states:n_held]], [*inputs[n_held:]]
+
+    def step(
+        self, inputs: Sequence[Value], known: Mapping[int, Value] | None = None
+    ) -> tuple[list[Value], list[Value]]:
+        """Add one step to the graph, given its states, fixed values and items.
+
+        Return the next states and the outputs. Outputs in ``known``, by number, are not computed:
+        the rest of the step reads the values given.
+        """
+        flat, body, results = self.graph
+        n_states = self.counts[0]
+        rebuilt = dict(zip(flat, inputs, strict=True))
+        rebuilt |= {results[n_states + which]: value for which, value in (known or {}).items()}
+        for value in body:
+            if value not in rebuilt:
+                assert value.operation
+                rebuilt[value] = apply(value.operation, *(rebuilt.get(v, v) for v in value.inputs))
+        made = [rebuilt.get(value, value) for value in results]
+        return made[:n_states], made[n_states:]
+
+    def resume(
+        self,
+        states: Sequence[Value],
+        fixed: Sequence[Value],
+        sequences: Sequence[Value],
+        steps: int,
+        known: Mapping[int, Value] | None = None,
+    ) -> tuple[list[Value], list[Value]]:
+        """Add ``steps`` steps from some states to the graph. Return the outputs and last states.
+
+        ``known`` has all steps of outputs that are given, as for :meth:`step`.
+        """
+        known = known or {}
+        places: list[int] = []
+
+        def step(now: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
+            given = dict(zip(known, items[len(sequences) :], strict=True))
+            following, outputs = self.step([*now, *fixed, *items[: len(sequences)]], given)
+            traced = list(dict.fromkeys([*outputs, *following]))
+            places.extend(traced.index(value) for value in [*outputs, *following])
+            return following, traced
+
+        along = [*sequences, *known.values()]
+        if steps == 1:
+            _, traced = step([*states], [sequence.take(0, 0) for sequence in along])
+            paths = [value.expand(0) for value in traced]
+        else:
+            paths = recur(step, states, along, steps)
+        n_outputs = len(self.output_shapes)
+        last_states = [paths[place].take(-1, 0) for place in places[n_outputs:]]
+        return [paths[place] for place in places[:n_outputs]], last_states
 
     def __call__(self, *inputs: Array) -> tuple[Array, ...]:
         """Run all steps."""
@@ -168,18 +241,6 @@ class Loop(ops.Operation):
         return tuple(
             p.reshape(self.steps, *s, lanes) for p, s in zip(parts, self.output_shapes, strict=True)
         )
-
-
-def _origin(state: int, states: list[Value], results: list[Value]) -> tuple[int, int] | None:
-    """Find the output that a state repeats, and at what lag, so that the loop can be resumed."""
-    outputs = results[len(states) :]
-    for lag in range(len(states)):
-        if results[state] in outputs:
-            return outputs.index(results[state]), lag
-        if results[state] not in states:
-            break
-        state = states.index(results[state])
-    return None
 
 
 @kernel

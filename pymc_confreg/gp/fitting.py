@@ -7,13 +7,13 @@ import numpy as np
 import xarray as xr
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.draws import trace_assumptions
 from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count, listing
 from pymc_confreg.gp import hyperparameters, mcmc
 from pymc_confreg.gp.kernels import KERNELS
 from pymc_confreg.gp.process import KEPT_VALUES, GaussianProcess, training_pairs, trend_features
 from pymc_confreg.gp.tables import column_names, in_order, pairs_of_runs, with_inputs
 from pymc_confreg.seeds import read_seed
+from pymc_confreg.trace import read_trace
 
 MAX_SAMPLED = 1000
 _COMPONENTS = 32
@@ -114,7 +114,9 @@ def fit(
             name: (dims[: v.ndim], v)
             for name, v in natural(idata.posterior["theta"].values).items()
         }
-        gp = GaussianProcess.sampled(x, y, xr.Dataset(draws), trace_assumptions(idata), **options)
+        gp = GaussianProcess.sampled(
+            x, y, xr.Dataset(draws), read_trace(idata).assumptions, **options
+        )
     else:
         gp = GaussianProcess(x, y, **natural(best), **options)
         gp.assumptions = (

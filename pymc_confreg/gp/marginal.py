@@ -10,12 +10,12 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
+from pymc_confreg.binding.bound import BoundModel
 from pymc_confreg.compilation.graph import Varies
-from pymc_confreg.draws import SAMPLE_DIMS, open_trace, read_posterior, trace_assumptions
 from pymc_confreg.errors import ModelError, check_choice, listing
 from pymc_confreg.gp.process import GaussianProcess
-from pymc_confreg.simulators.binding import BoundModel
 from pymc_confreg.simulators.compiled import per_draw
+from pymc_confreg.trace import SAMPLE_DIMS, read_trace
 
 _KERNELS = {pm.gp.cov.ExpQuad: "se", pm.gp.cov.Matern32: "matern32", pm.gp.cov.Matern52: "matern52"}
 
@@ -48,13 +48,14 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     array([2.])
     """
     check_choice("mean", mean, ("zero", "identity"))
-    idata, gps = open_trace(idata), list(gps) if isinstance(gps, Sequence) else [gps]
-    posterior = read_posterior(idata)
+    gps = list(gps) if isinstance(gps, Sequence) else [gps]
+    trace = read_trace(idata)
+    posterior = trace.posterior
     if posterior is None:
         raise ModelError(
             "from_marginal needs a trace. For known hyperparameters, use cr.gp.GaussianProcess."
         )
-    bound = BoundModel(model, posterior, (), keep_observed=True)
+    bound = BoundModel.as_fitted(model, posterior)
     shape = [posterior.sizes[dim] for dim in SAMPLE_DIMS]
     kinds, targets, tables = set(), [], []
     inputs: list[Any] = []
@@ -93,7 +94,7 @@ def from_marginal(idata: Any, model: pm.Model, gps: Any, *, mean: str = "zero") 
     )
     y = np.column_stack(targets) + (inputs[0][:, : len(gps)] if mean == "identity" else 0)
     return GaussianProcess.sampled(
-        inputs[0], y, draws, trace_assumptions(idata), kernel=kinds.pop(), mean=mean
+        inputs[0], y, draws, trace.assumptions, kernel=kinds.pop(), mean=mean
     )
 
 

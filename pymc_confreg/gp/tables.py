@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.errors import ConfregError, listing
+from pymc_confreg.layout.calendar import next_labels
+from pymc_confreg.layout.labels import as_index, as_times
 
 type Names = Sequence[Any]
 
@@ -133,13 +136,17 @@ def _is_several(x: Any) -> bool:
 
 def _check_even_steps(run: Any) -> None:
     """Refuse rows that are missing or out of order: the jump would be learned as one transition."""
-    index = run.index if hasattr(run, "iloc") else pd.Index([])
+    if isinstance(run, xr.DataArray):
+        index = run.get_index(run.dims[0])
+    else:
+        index = run.index if hasattr(run, "iloc") else pd.Index([])
+    index = as_times(as_index(index))
     times = getattr(index, "asi8", index.to_numpy())
     if len(times) < 3 or times.dtype.kind not in "iuf":
         return
     steps = np.diff(times.astype(float))
     # Business days are uneven, but lack nothing.
-    is_regular = steps.max() <= 1.5 * np.median(steps) or getattr(index, "inferred_freq", None)
+    is_regular = steps.max() <= 1.5 * np.median(steps) or next_labels(index, 1) is not None
     if steps.min() <= 0 or not is_regular:
         raise ConfregError(
             "The rows of x are not evenly spaced in rising time. Sort them and mark gaps by rows "

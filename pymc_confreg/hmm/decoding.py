@@ -11,17 +11,18 @@ from pytensor.graph.traversal import ancestors
 from scipy.optimize import linear_sum_assignment
 
 from pymc_confreg.arrays import Array, as_names
+from pymc_confreg.binding.bound import BoundModel
+from pymc_confreg.binding.kinds import aligned_draws
 from pymc_confreg.compilation.graph import Value, Varies
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.diagnostics import FEWEST_DRAWS, MAX_RHAT
-from pymc_confreg.draws import SAMPLE_DIMS, Draws, open_trace, read_posterior
+from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.hmm import recursions
 from pymc_confreg.hmm.distribution import HiddenMarkovRV, log_likelihoods
 from pymc_confreg.seeds import read_seed
-from pymc_confreg.simulators.binding import BoundModel
 from pymc_confreg.simulators.compiled import per_draw
-from pymc_confreg.simulators.series import aligned_draws
+from pymc_confreg.trace import SAMPLE_DIMS, read_trace
 
 
 def find_variable(model: pm.Model, var_name: str | None) -> Variable:
@@ -34,10 +35,12 @@ def find_variable(model: pm.Model, var_name: str | None) -> Variable:
     return found[var_name] if var_name else next(iter(found.values()))
 
 
-def chain_inputs(variable: Variable, lower: Lowering) -> list[Value]:
-    """Lower ``log_lik``, ``P`` and ``first`` for a variable whose value is known."""
-    P, first, emission = variable.owner.inputs[:3]
-    return [lower(log_likelihoods(emission, variable)), lower(P), lower(first)]
+def chain_inputs(distribution: Variable, observations: Value, lower: Lowering) -> list[Value]:
+    """Lower ``log_lik``, ``P`` and ``first`` for a sequence whose values are known."""
+    P, first, emission = distribution.owner.inputs[:3]
+    symbol = distribution.type()
+    lower.known[symbol] = observations
+    return [lower(log_likelihoods(emission, symbol)), lower(P), lower(first)]
 
 
 def as_stack(log_lik: Array, P: Array, first: Array) -> tuple[Array, Array, Array]:
@@ -57,8 +60,9 @@ class _Decoder:
     ) -> None:
         model = pm.modelcontext(model)
         variable = find_variable(model, var_name)
-        bound = BoundModel(model, posterior, (), keep_observed=True)
-        self.posterior, self.values = posterior, chain_inputs(variable, bound.lower)
+        bound = BoundModel.as_fitted(model, posterior)
+        self.posterior = posterior
+        self.values = chain_inputs(variable, bound.lower(variable), bound.lower)
         if any(value.varies == Varies.BY_TRAJECTORY for value in self.values):
             raise ModelError(
                 f"The trace has no {listing([v.name for v in bound.drawn(self.values)])}. Pass "
@@ -69,10 +73,10 @@ class _Decoder:
         defaults = [*(f"{variable.name}_dim_{i}" for i in range(len(self.shape) - 1)), "time"]
         self.dims = [
             dim or default
-            for dim, default in zip(bound.dims(variable.name), defaults, strict=False)
+            for dim, default in zip(bound.graph.dims(variable.name), defaults, strict=False)
         ]
         self.coords = {
-            dim: bound.labels.get(dim, range(size))
+            dim: bound.data.labels.get(dim, range(size))
             for dim, size in zip(self.dims, self.shape, strict=True)
         }
         self.n_draws = (
@@ -117,7 +121,7 @@ class _Decoder:
 
 
 def _aligned_decoder(idata: Any, model: pm.Model | None, var_name: str | None) -> _Decoder:
-    model, posterior = pm.modelcontext(model), read_posterior(open_trace(idata))
+    model, posterior = pm.modelcontext(model), read_trace(idata).posterior
     variable = find_variable(model, var_name)
     return _Decoder(
         posterior
@@ -276,8 +280,8 @@ def relabel(
     array([[0., 3.],
            [0., 3.]])
     """
-    idata, model = open_trace(idata), pm.modelcontext(model)
-    posterior = read_posterior(idata)
+    trace, model = read_trace(idata), pm.modelcontext(model)
+    posterior = trace.posterior
     if posterior is None:
         raise ModelError("relabel needs a trace.")
     decoder = _Decoder(posterior, model, var_name)
@@ -309,9 +313,9 @@ def relabel(
             "so they are not just the states' labels. Name those that are in state_dims, or "
             "order the states by a constraint and fit again."
         )
-    if not (isinstance(idata, xr.DataTree) and "posterior" in idata.children):
+    if trace.is_bare or trace.is_prior:
         return relabelled
-    copy = idata.copy()
+    copy = idata.copy() if isinstance(idata, xr.DataTree) else xr.DataTree.from_dict(trace.groups)
     copy["posterior"] = xr.DataTree(relabelled)
     return copy
 

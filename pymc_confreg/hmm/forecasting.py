@@ -1,33 +1,37 @@
 """Rolling a hidden Markov model forward: states first, then one emission for each step."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_confreg.arrays import Array, kernel, read_only
+from pymc_confreg.binding.bound import BoundModel
+from pymc_confreg.binding.kinds import time_axis, with_aligned_draws
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Value, apply, constant, elementwise, guard, join
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.noise import categorical, uniform
-from pymc_confreg.draws import open_trace, read_posterior, trace_assumptions
 from pymc_confreg.errors import ConfregError, ModelError, check_count, listing
+from pymc_confreg.forecasting.growth import Axis, Ties, connect_series
+from pymc_confreg.forecasting.series import Series, continue_series
 from pymc_confreg.hmm import recursions
 from pymc_confreg.hmm.decoding import as_stack, chain_inputs, find_variable
 from pymc_confreg.hmm.distribution import HiddenMarkovRV
 from pymc_confreg.layout.cells import check_cells, output
-from pymc_confreg.simulators.binding import BoundModel
 from pymc_confreg.simulators.compiled import GraphSimulator
-from pymc_confreg.simulators.continuation import Continuation
 from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
-from pymc_confreg.simulators.series import Series, aligned_draws, continue_series, time_axis
+from pymc_confreg.trace import TraceLike, read_trace
 
 _TILE = 64
+
+# Gives the rows of a parameter, along an axis, that go with the steps being simulated.
+type Ahead = Callable[[Value, int], Value]
 
 time_axis.register(HiddenMarkovRV, lambda op, variable: variable.ndim - op.ndim_supp)
 
@@ -104,6 +108,11 @@ class _ByState(ops.Operation):
         _pick(_by_sequence(table, batch, 3, lanes), _by_sequence(states, batch, 1, lanes), picked)
         return picked.reshape(*states.shape[:-1], -1, lanes)
 
+    def along(self, axis: int, shape: ops.Shape, inputs: Sequence[ops.Shape]) -> ops.Axes | None:
+        if axis != len(shape) - 2:
+            return None
+        return [axis if inputs[0][axis] > 1 else None, axis]
+
 
 @kernel
 def _pick(table: Array, states: Array, picked: Array) -> None:
@@ -143,13 +152,13 @@ def _states(start: Value, P: Value, steps: int) -> Value:
     )
 
 
-def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Continuation) -> Value:
+def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Ahead) -> Value:
     op, axis = emission.owner.op, len(states.shape) - 1
     if not isinstance(op, RandomVariable):
         return _by_state(ahead(lower(emission), axis), states)
     symbols = []
     for parameter in op.dist_params(emission.owner):
-        picked = _by_state(ahead.operand(lower(parameter), axis), states)
+        picked = _by_state(ahead(lower(parameter), axis), states)
         symbols.append(pt.tensor(dtype=parameter.dtype, shape=picked.shape))
         lower.known[symbols[-1]] = picked
     return lower(
@@ -159,19 +168,28 @@ def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Continuatio
     )
 
 
+@connect_series.register
+def _connect(op: HiddenMarkovRV, node: Apply, time: Axis, ties: Ties) -> None:
+    P, _, emission = node.inputs[:3]
+    ties.tie(time, Axis(emission, time.number))
+    if ties.length(Axis(P, time.number)) > 1:
+        ties.tie(time, Axis(P, time.number))
+
+
 @continue_series.register
 def _continue(op: HiddenMarkovRV, series: Series) -> Value:
-    inputs = chain_inputs(series.variable, series.lower)
-    filtered = series.ahead.fitted(apply(ops.Stacked(_last_filtered), *inputs))
+    inputs = chain_inputs(series.written, series.past, series.lower)
+    filtered = apply(ops.Stacked(_last_filtered), *inputs)
     last = categorical(filtered.shape[:-1], filtered)
-    states = _states(last, series.ahead.operand(inputs[1], series.axis), series.ahead.steps)
+    P, _, emission = series.inputs[:3]
+    states = _states(last, series.ahead(series.lower(P), series.axis), series.steps)
     series.states["_state"] = states, filtered.shape[-1]
-    series.dtype = series.inputs[2].dtype
-    return _emit(series.inputs[2], states, series.lower, series.ahead)
+    series.dtype = emission.dtype
+    return _emit(emission, states, series.lower, series.ahead)
 
 
 def from_state(
-    idata: Any,
+    idata: TraceLike,
     model: pm.Model | None = None,
     var_name: str | None = None,
     *,
@@ -204,48 +222,40 @@ def from_state(
     array([[1, 0, 1, 0]])
     """
     check_cells(steps := check_count("steps", steps))
-    idata, model = open_trace(idata), pm.modelcontext(model)
-    variable, posterior = find_variable(model, var_name), read_posterior(idata)
-    posterior = (
-        posterior
-        if posterior is None
-        else aligned_draws(variable.owner.op, variable, model, posterior)
-    )
-    bound = BoundModel(model, posterior, (), keep_observed=True)
+    model = pm.modelcontext(model)
+    variable = find_variable(model, var_name)
+    trace = with_aligned_draws(read_trace(idata), [variable], model)
+    bound = BoundModel.as_fitted(model, trace.posterior)
     matrices, _, emission = variable.owner.inputs[:3]
     P, name = bound.lower(matrices), variable.name
     *batch, _, n_states = bound.lower(emission).shape[: matrices.ndim - 1]
     if check_count("state", state, least=0) >= n_states:
         raise ConfregError(f"States are numbered 0 to {n_states - 1}; got state={state}.")
 
-    def no_covariates(value: Value, axis: int) -> None:
-        if value in bound.variables:
-            raise ModelError(
-                f"{value.name!r} varies in time. Use cr.from_pymc with steps= and data= instead."
-            )
+    def ahead(parameter: Value, axis: int) -> Value:
+        if parameter.shape[axis] > 1:
+            raise ModelError(f"{name!r} varies in time. Use cr.from_pymc with steps= instead.")
+        return parameter
 
-    ahead, start = Continuation(steps + 1, no_covariates), constant(np.full(batch, float(state)))
-    ahead.owners.append(name)
-    later = _states(start, ahead.operand(P, len(batch)), steps)
+    start = constant(np.full(batch, float(state)))
+    later = _states(start, ahead(P, len(batch)), steps)
     states = join([start.expand(-1), later], -1)
     values = {name: _emit(emission, states, bound.lower, ahead), f"{name}_state": states}
     fresh = [v.name for v in bound.drawn(list(values.values()))]
-    if fresh and posterior is not None:
+    if fresh and trace.posterior is not None:
         raise ModelError(
             f"The trace has no {listing(fresh)}, so it would be drawn from its prior. Pass this "
             "model's trace."
         )
     dims = [
         "time" if i == len(batch) else dim or f"{name}_dim_{i}"
-        for i, dim in enumerate(bound.dims(name))
+        for i, dim in enumerate(bound.graph.dims(name))
     ]
-    labels = {dim: index for dim, index in bound.labels.items() if dim != "time"}
+    labels = {dim: index for dim, index in bound.data.labels.items() if dim != "time"}
     outputs = {
         name: output(values[name].shape, dims, labels, emission.dtype, time_dim="time"),
         f"{name}_state": output(
             states.shape, dims[: len(states.shape)], labels, int, time_dim="time", n_states=n_states
         ),
     }
-    simulator = GraphSimulator(values, combine_outputs(outputs), posterior)
-    simulator.assumptions, simulator.fresh = trace_assumptions(idata), (*fresh, name)
-    return simulator
+    return GraphSimulator(values, combine_outputs(outputs), trace, fresh=(*fresh, name))

@@ -1,7 +1,8 @@
-"""Coordinate labels: matching them, continuing them, and telling which are times."""
+"""Coordinate labels: matching them, and telling which are times."""
 
 import datetime
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import pandas as pd
 import xarray as xr
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.errors import ConfregError, ModelError, listing
+from pymc_confreg.errors import ConfregError, listing
 
 _TIME_NAMES = {"t", "time", "times", "step", "steps", "horizon", "date", "dates", "period"}
-_TIME_NAMES |= {"hour", "day", "week", "month", "quarter", "year"}
+_UNIT_NAMES = ("hour", "day", "week", "month", "quarter", "year")
+_ISO_DATE = r"\d{4}-\d{2}(-\d{2}([ T]\d{2}:\d{2}(:\d{2}(\.\d+)?)?)?)?"
 
 
 def as_index(labels: Any) -> pd.Index:
@@ -33,7 +35,7 @@ def positions(wanted: pd.Index, available: pd.Index, dim: str) -> Array:
     if not available.is_unique:
         repeated = available[available.duplicated()]
         raise ConfregError(f"The labels of {dim!r} repeat ({listing(repeated)}). Give each once.")
-    if _is_dated(wanted) and wanted.dtype.kind != "m" and available.inferred_type == "string":
+    if is_dated(wanted) and wanted.dtype.kind != "m" and available.inferred_type == "string":
         available = pd.DatetimeIndex(pd.to_datetime(available, errors="coerce", format="mixed"))
     if all(isinstance(index, pd.DatetimeIndex) for index in (wanted, available)) and (
         wanted.tz is None
@@ -59,30 +61,17 @@ def positions(wanted: pd.Index, available: pd.Index, dim: str) -> Array:
     return available.get_indexer(wanted)
 
 
-def continue_labels(past: pd.Index, steps: int, dim: str) -> pd.Index:
-    """Return the next ``steps`` labels of evenly spaced, rising numbers, dates or periods."""
-    if past.is_monotonic_decreasing and len(past) > 1 and past.dtype.kind in "iufM":
-        raise ModelError(
-            f"The labels of {dim!r} run backwards, so the end of the series is its oldest point. "
-            "Sort the data by time and fit again."
-        )
-    if isinstance(past, pd.DatetimeIndex) and (
-        frequency := pd.DatetimeIndex(past, freq="infer").freq
-    ):
-        return pd.date_range(past[-1], periods=steps + 1, freq=frequency)[1:]
-    if isinstance(past, pd.PeriodIndex) or past.dtype.kind in "iufmM":
-        numbers = (
-            past.asi8 if hasattr(past, "asi8") and past.dtype.kind not in "iuf" else past.to_numpy()
-        )
-        gaps = np.diff(numbers) if len(past) > 1 else np.ones(1, dtype=int)
-        if gaps[0] > 0 and np.allclose(gaps, gaps[0], rtol=1e-4 * (past.dtype.kind == "f"), atol=0):
-            gap = past[-1] - past[-2] if len(past) > 1 else 1
-            return as_index([past[-1] + k * gap for k in range(1, steps + 1)])
-    raise ModelError(
-        f"The labels of {dim!r} are not evenly spaced numbers, dates or periods (they end "
-        f"{listing(past[-3:])}), so the next ones are unknown. Pass coords={{{dim!r}: <{steps} "
-        "future labels>}."
-    )
+def as_times(labels: pd.Index) -> pd.Index:
+    """Read ISO dates that are written as text. Other labels stay as they are."""
+    if labels.inferred_type != "string" or not labels.str.fullmatch(_ISO_DATE).all():
+        return labels
+    dates = pd.to_datetime(labels, format="ISO8601", errors="coerce")
+    return labels if dates.hasnans else dates
+
+
+def is_ordered_kind(labels: pd.Index) -> bool:
+    """Tell whether labels are numbers, dates or periods, which have an order of their own."""
+    return labels.dtype.kind in "iuf" or is_dated(labels)
 
 
 def guess_time_dim(labels: Mapping[str, pd.Index]) -> str | None:
@@ -90,17 +79,41 @@ def guess_time_dim(labels: Mapping[str, pd.Index]) -> str | None:
 
     def likelihood(dim: str) -> tuple[bool, bool, bool, int]:
         index = labels[dim]
-        return _is_dated(index), is_time_like(dim, index), index.dtype.kind in "iuf", len(index)
+        return is_dated(index), is_time_like(dim, index), index.dtype.kind in "iuf", len(index)
 
     return max(labels, key=likelihood, default=None)
 
 
 def is_time_like(dim: str, labels: pd.Index) -> bool:
     """Tell whether a dimension has dates for labels, or a name such as "year"."""
-    return _is_dated(labels) or dim.lower() in _TIME_NAMES
+    return timeliness(dim, labels) > Timeliness.NONE
 
 
-def _is_dated(labels: pd.Index) -> bool:
+class Timeliness(IntEnum):
+    """How surely a dimension's name and labels make it time."""
+
+    NONE = 0
+    UNIT = 1
+    NAMED = 2
+    DATED = 3
+
+
+def timeliness(dim: str, labels: pd.Index) -> Timeliness:
+    """Judge a dimension. A unit, such as "month", may also name the seasons of a cycle."""
+    if is_dated(as_times(labels)):
+        return Timeliness.DATED
+    if dim.lower() in _TIME_NAMES:
+        return Timeliness.NAMED
+    return Timeliness.UNIT if dim.lower() in _UNIT_NAMES else Timeliness.NONE
+
+
+def coarseness(dim: str) -> int:
+    """Rank a dimension that is named as a unit of time, from 1 for hours; 0 for any other."""
+    return 1 + _UNIT_NAMES.index(dim.lower()) if dim.lower() in _UNIT_NAMES else 0
+
+
+def is_dated(labels: pd.Index) -> bool:
+    """Tell whether labels are dates, periods or durations."""
     return labels.dtype.kind in "mM" or isinstance(labels, pd.PeriodIndex)
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_confreg.draws import open_trace, read_posterior
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ModelError, check_choice, check_count
 from pymc_confreg.ode.nodes import ByInversion, Nodes
 from pymc_confreg.ode.problem import Problem, Solver, check_positive
 from pymc_confreg.ode.quadrature import Mixture, Quadrature, check_nodes
 from pymc_confreg.seeds import read_seed
+from pymc_confreg.trace import read_trace
 
 _RULES = ("auto", "cubature", "gauss-hermite", "sobol", "draws")
 
@@ -84,7 +84,7 @@ def propagate(
     check_choice("rule", rule, _RULES)
     check_positive(tolerance=tolerance)
     check_nodes(0 if n_nodes is None else (n_nodes := check_count("n_nodes", n_nodes)))
-    code = ByInversion(read_posterior(open_trace(idata)))
+    code = ByInversion(read_trace(idata).posterior)
     problem = Problem(
         code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion)
     )

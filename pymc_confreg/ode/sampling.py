@@ -5,17 +5,17 @@ from typing import Any
 
 from pymc_confreg.compilation.graph import apply
 from pymc_confreg.compilation.noise import normal
-from pymc_confreg.draws import open_trace, read_posterior, trace_assumptions
 from pymc_confreg.errors import ConfregError
 from pymc_confreg.layout.cells import output
 from pymc_confreg.ode.problem import Problem, Solver
 from pymc_confreg.simulators.compiled import GraphSimulator, UserCode, as_tensor
 from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.trace import TraceLike, read_trace
 
 
 def from_ode(
-    idata: Any,
+    idata: TraceLike,
     f: Callable[..., Any],
     *,
     y0: Any,
@@ -82,8 +82,8 @@ def from_ode(
     >>> cr.confidence_region(decay, random_seed=1).center["y"].values.round(2).ravel()
     array([1.  , 0.61, 0.37])
     """
-    idata = open_trace(idata)
-    code = UserCode(posterior := read_posterior(idata))
+    trace = read_trace(idata)
+    code = UserCode(trace.posterior)
     problem = Problem(
         code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion)
     )
@@ -100,7 +100,6 @@ def from_ode(
     outputs = combine_outputs(
         {"y": output(y.shape, ["time", "state"], problem.labels(coords), time_dim="time")}
     )
-    simulator = GraphSimulator({"y": y}, outputs, posterior)
     steps = (
         f"fixed steps of {dt:g}, on which it can be far too small"
         if dt
@@ -109,6 +108,4 @@ def from_ode(
     note = f"The solver's error follows the ODE filter's model of it ({method.upper()}, order {order}, {steps})."
     if not dt and (longest := problem.filter.settings.max_step) < float("inf"):
         note += f" Events in time last longer than its longest step, {longest:.3g}."
-    simulator.assumptions = (note, *trace_assumptions(idata))
-    simulator.block_size = 512
-    return simulator
+    return GraphSimulator({"y": y}, outputs, trace, notes=[note], block_size=512)

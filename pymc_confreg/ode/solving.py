@@ -8,7 +8,6 @@ from typing import Any
 
 import numba
 import numpy as np
-import pandas as pd
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply, Variable
@@ -17,17 +16,16 @@ from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, ancestors, apply, constant
+from pymc_confreg.compilation.graph import Value, apply, constant
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.rules.registry import lower_operation
 from pymc_confreg.compilation.scalar import define, jit_options, source_version
 from pymc_confreg.errors import LimitError, ModelError, check_count
-from pymc_confreg.layout.labels import continue_labels
+from pymc_confreg.forecasting.growth import Axis, Ties, connect
 from pymc_confreg.ode import runge_kutta
 from pymc_confreg.ode.field import Field, Step, read_times
 from pymc_confreg.ode.problem import MAX_STEPS, check_positive
 from pymc_confreg.simulators.compiled import as_tensor
-from pymc_confreg.simulators.continuation import Continuation, future_of
 
 _ENTRY = """def solve(y0, parameters, t0, times, rtol, atol, max_steps, max_step):
     return inner(y0, parameters, t0, times, rtol, atol, max_steps, max_step)"""
@@ -64,6 +62,7 @@ class Solve(Op):
         self.n_parameters = n_parameters
         self.t0 = t0
         self.limits = limits
+        self.step_error = limits[0]
 
     def __str__(self) -> str:
         return "ODESolve"
@@ -136,19 +135,13 @@ def _lower(op: Solve, node: Apply, *inputs: Value) -> list[Value]:
     return [apply(_Solutions(op), *inputs), constant(np.nan)]
 
 
-@future_of.register
-def _later(operation: _Solutions, ahead: Continuation, value: Value, axis: int) -> Value:
-    y0, parameters, times = value.inputs
-    if axis != 0:
-        raise ahead.refuse(value, "its time is not the first axis of the ODE's solution.")
-    if any(source.name for source in ancestors([times])):
-        return apply(operation, y0, parameters, ahead(times, 0))
-    return apply(
-        operation,
-        y0,
-        parameters,
-        constant(continue_labels(pd.Index(times.data), ahead.steps, "times")),
-    )
+@connect.register
+def _along_its_times(op: Solve, node: Apply, ties: Ties) -> None:
+    time = Axis(node.outputs[0])
+    ties.tie(time, Axis(node.inputs[2]))
+    ties.tie(time, Axis(node.outputs[1]))
+    ties.recurrent.add(time)
+    ties.unknown_axes.add(Axis(node.outputs[0], 1))
 
 
 def solve(

@@ -1,5 +1,6 @@
 """The simulator of a lowered graph, which PyMC models and ``from_dynamics`` share."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,10 +19,14 @@ from pymc_confreg.errors import ModelError
 from pymc_confreg.simulators.function import Parameters
 from pymc_confreg.simulators.protocol import Simulator
 from pymc_confreg.threads import on_threads
+from pymc_confreg.trace import Trace
 
 _VALUES_AT_ONCE = 1 << 21
 _CACHED_VALUES = 1 << 17
 _TABLE_VALUES = 1 << 24
+# A table may be larger if it spares each trajectory far more work, as a GP's factor does.
+_COSTLY_TABLE_VALUES = 1 << 26
+_COSTLY_RATIO = 2
 _WATCHED_WHOLE = 50
 
 
@@ -34,28 +39,39 @@ class Parameter(Value):
 
 
 class GraphSimulator(Simulator):
-    """Runs a lowered graph. What depends on the draw alone is worked out once per draw, beforehand."""
+    """Runs a lowered graph. What depends on the draw alone is worked out once per draw, beforehand.
+
+    ``notes`` are added to the trace's own assumptions. The other keywords are the protocol's.
+    """
 
     def __init__(
-        self, values: Mapping[str, Value], outputs: xr.Dataset, posterior: xr.Dataset | None
+        self,
+        values: Mapping[str, Value],
+        outputs: xr.Dataset,
+        trace: Trace,
+        *,
+        notes: Sequence[str] = (),
+        fresh: Sequence[str] = (),
+        history: xr.Dataset | None = None,
+        block_size: int = Simulator.block_size,
     ) -> None:
-        self.outputs, self.names = outputs, list(values)
-        n_draws = 1 if posterior is None else posterior.sizes["chain"] * posterior.sizes["draw"]
+        self.outputs = outputs
+        self.names = list(values)
+        self.assumptions = (*notes, *trace.assumptions)
+        self.fresh = tuple(fresh)
+        self.history = history
+        self.block_size = block_size
 
-        def is_tabled(value: Value) -> bool:
-            fits = value.size * n_draws <= _TABLE_VALUES and not isinstance(value.probe, tuple)
-            return isinstance(value, Parameter) or (
-                value.varies == Varies.BY_DRAW and fits and _is_compact(value)
-            )
-
+        is_tabled = functools.partial(_is_tabled, n_draws=trace.n_draws)
         tabled = [value for value in ancestors(values.values(), is_tabled) if is_tabled(value)]
         self.program = Program(tabled, list(values.values()))
-        self.tables = [_tabulate(value, n_draws) for value in tabled]
-        if posterior is not None:
-            identity = {str(p.name): p.table for p in _parameters(tabled)}
-            watched = _watched(tabled, self.tables)
+        self.tables = _tabulate(tabled, trace.n_draws)
+        if (posterior := trace.posterior) is not None:
             self.draws = Draws(
-                posterior["chain"].values, posterior["draw"].values, watched, identity=identity
+                posterior["chain"].values,
+                posterior["draw"].values,
+                _watched(tabled, self.tables),
+                identity={str(p.name): p.table for p in _parameters(tabled)},
             )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
@@ -65,6 +81,17 @@ class GraphSimulator(Simulator):
         return {
             name: np.moveaxis(paths, -1, 0) for name, paths in zip(self.names, joined, strict=True)
         }
+
+
+def _is_tabled(value: Value, n_draws: int) -> bool:
+    if isinstance(value, Parameter):
+        return True
+    if value.varies != Varies.BY_DRAW or isinstance(value.probe, tuple) or not _is_compact(value):
+        return False
+    if value.size * n_draws <= _TABLE_VALUES:
+        return True
+    largest = max(source.size for source in ancestors([value]) if source.varies == Varies.BY_DRAW)
+    return value.size * n_draws <= _COSTLY_TABLE_VALUES and largest >= _COSTLY_RATIO * value.size
 
 
 def _is_compact(value: Value) -> bool:
@@ -106,11 +133,23 @@ def per_draw[T](values: Sequence[Value], n_draws: int, then: Callable[..., T]) -
     return on_threads(piece, range(0, n_draws, lanes))
 
 
-def _tabulate(value: Value, n_draws: int) -> Array:
-    if isinstance(value, Parameter):
-        return value.table
-    # Copies, since a view of a few entries would keep all of its piece alive.
-    return np.concatenate(list(per_draw([value], n_draws, np.array)))
+def at_draws(values: Sequence[Value], index: Array, rng: np.random.Generator) -> list[Array]:
+    """Compute values for a few draws together, with the draws first."""
+    parameters = _parameters(values)
+    tables = [parameter.table for parameter in parameters]
+    pieces = zip(*_pieces(Program(parameters, values), tables, index, rng), strict=True)
+    return [np.moveaxis(np.concatenate(parts, -1), -1, 0) for parts in pieces]
+
+
+def _tabulate(values: Sequence[Value], n_draws: int) -> list[Array]:
+    tables: dict[Value, Array] = {
+        value: value.table for value in values if isinstance(value, Parameter)
+    }
+    if computed := [value for value in values if value not in tables]:
+        # Copies, since a view of a few entries would keep all of its piece alive.
+        pieces = per_draw(computed, n_draws, lambda *arrays: [np.array(x) for x in arrays])
+        tables |= zip(computed, map(np.concatenate, zip(*pieces, strict=True)), strict=True)
+    return [tables[value] for value in values]
 
 
 def _watched(tabled: Sequence[Value], tables: Sequence[Array]) -> dict[str, Array]:

@@ -9,16 +9,16 @@ import pandas as pd
 from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.compilation.graph import Value, constant, join
 from pymc_confreg.compilation.recurrence import recur
-from pymc_confreg.draws import open_trace, read_posterior, trace_assumptions
 from pymc_confreg.errors import ConfregError, ModelError, check_count, listing
 from pymc_confreg.layout.cells import check_cells, output
 from pymc_confreg.simulators.compiled import GraphSimulator, UserCode, as_tensor
 from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.trace import TraceLike, read_trace
 
 
 def from_dynamics(
-    idata: Any,
+    idata: TraceLike,
     transition: Callable[..., Any],
     *,
     x0: Any,
@@ -67,9 +67,8 @@ def from_dynamics(
     """
     steps = check_count("steps", steps)
     check_cells(steps)
-    idata = open_trace(idata)
-    posterior = read_posterior(idata)
-    code = UserCode(posterior)
+    trace = read_trace(idata)
+    code = UserCode(trace.posterior)
     start = x0(code.p) if callable(x0) else x0
     is_named = isinstance(start, Mapping)
     start = _named(start, "x")
@@ -136,9 +135,7 @@ def from_dynamics(
         variables[name] = output(
             value.shape, ["time", *own], coords or {}, dtypes[name], time_dim="time", **attrs
         )
-    simulator = GraphSimulator(values, combine_outputs(variables), posterior)
-    simulator.assumptions = trace_assumptions(idata)
-    return simulator
+    return GraphSimulator(values, combine_outputs(variables), trace)
 
 
 def _named(result: Any, default: str) -> dict[str, Any]:

@@ -7,10 +7,11 @@ import numpy as np
 import xarray as xr
 
 from pymc_confreg.arrays import Array, as_floats
-from pymc_confreg.draws import Draws, open_trace, read_posterior, trace_assumptions
+from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.layout.cells import output
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.trace import Trace, TraceLike, read_trace
 
 
 class Parameters(Mapping[str, Any]):
@@ -52,9 +53,9 @@ class FunctionSimulator(Simulator):
     """Calls a user's function. See :func:`from_function`."""
 
     def __init__(
-        self, idata: Any, fn: Callable[..., Any], dims: Any, coords: Mapping[str, Any]
+        self, trace: Trace, fn: Callable[..., Any], dims: Any, coords: Mapping[str, Any]
     ) -> None:
-        posterior = read_posterior(idata)
+        posterior = trace.posterior
         everything = None if posterior is None else Draws.from_dataset(posterior)
         self.fn, self.values = fn, everything.values if everything else {}
         # Two sizes, so that an axis that happens to be as long as one of them is not taken for the
@@ -67,7 +68,7 @@ class FunctionSimulator(Simulator):
         if everything:
             used = {name: self.values[name] for name in parameters.used}
             self.draws = Draws(everything.chain, everything.draw, used)
-        self.assumptions = trace_assumptions(idata)
+        self.assumptions = trace.assumptions
         variables = {}
         for name, paths in trial.items():
             own = dims.get(name) if isinstance(dims, Mapping) else dims
@@ -125,7 +126,7 @@ def combine_outputs(variables: Mapping[str, xr.DataArray]) -> xr.Dataset:
 
 
 def from_function(
-    idata: Any,
+    idata: TraceLike,
     fn: Callable[..., Any],
     *,
     dims: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
@@ -157,4 +158,4 @@ def from_function(
     >>> cr.simulate(walk, 3)["y"].dims
     ('sample', 'time')
     """
-    return FunctionSimulator(open_trace(idata), fn, dims, coords or {})
+    return FunctionSimulator(read_trace(idata), fn, dims, coords or {})

@@ -1,5 +1,6 @@
 """Trajectories that already exist."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,20 +9,12 @@ import pandas as pd
 import xarray as xr
 
 from pymc_confreg.arrays import Array, as_floats, as_names
-from pymc_confreg.draws import (
-    SAMPLE_DIMS,
-    Draws,
-    flat_draws,
-    group,
-    open_trace,
-    read_posterior,
-    trace_assumptions,
-    unstack_draws,
-)
+from pymc_confreg.draws import Draws, flat_draws
 from pymc_confreg.errors import ConfregError, ModelError, listing
-from pymc_confreg.layout.cells import Layout, output
+from pymc_confreg.layout.cells import output
 from pymc_confreg.layout.labels import as_index, from_long_form, is_time_like
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.trace import SAMPLE_DIMS, Trace, is_sampled, read_trace, unstack_draws
 
 _STORED_GROUPS = ("predictions", "posterior_predictive", "posterior")
 
@@ -35,6 +28,8 @@ class StoredPaths(Simulator):
         posterior: xr.Dataset | None,
         independent: bool,
         time_dim: str | None,
+        assumptions: tuple[str, ...],
+        observed: xr.Dataset,
     ) -> None:
         self.paths = {str(name): flat_draws(variable) for name, variable in paths.items()}
         variables = {}
@@ -50,6 +45,13 @@ class StoredPaths(Simulator):
                 values.shape[1:], dims, dict(paths.indexes), values.dtype, **attrs
             )
         self.outputs = xr.Dataset(variables)
+        self.assumptions = assumptions
+        alike = [
+            name
+            for name, variable in variables.items()
+            if name in observed and {*observed[name].dims} == {*variable.dims}
+        ]
+        self.history = observed[alike] if alike else None
         # Noise hides the autocorrelation of paths, so the parameters are checked too where they are
         # known.
         watched = {name: _some_columns(values) for name, values in self.paths.items()}
@@ -107,7 +109,9 @@ def from_paths(
     >>> cr.confidence_region(cr.from_paths(paths, independent=True), random_seed=1).delta
     0.05
     """
-    trace, names = open_trace(paths), as_names(var_names)
+    names = as_names(var_names)
+    is_trace = isinstance(paths, Trace | xr.DataTree | xr.Dataset | str | os.PathLike)
+    trace = read_trace(paths if is_trace else _as_dataset(paths, names))
     source, stored = _stored_group(trace, names)
     if missing := [name for name in names if name not in stored]:
         raise ModelError(
@@ -129,16 +133,11 @@ def from_paths(
             )
         stored = _as_one_chain(stored, time_dim)
     for name, variable in stored.items():
-        if (
-            not {*SAMPLE_DIMS} <= {*variable.dims}
-            or variable.dtype.kind not in "biuf"
-            or not variable.size
-        ):
+        if not (is_sampled(variable) and variable.size):
             raise ConfregError(
                 f"{name!r} does not hold numbers for each path. Leave it out with var_names."
             )
-    posterior = None if source == "posterior" else _matching(group(trace, "posterior"), stored)
-    simulator = StoredPaths(stored, posterior, independent, time_dim)
+    posterior = None if source in (None, "posterior") else _matching(trace, stored)
     notes = [f"The trajectories are those stored in the trace's {source} group."] if source else []
     if independent:
         notes.append("The stored paths are independent, as declared.")
@@ -147,44 +146,35 @@ def from_paths(
             "Convergence and effective size are judged from the paths alone, without the "
             "parameters."
         )
-    simulator.assumptions = (*notes, *trace_assumptions(trace))
-    observed = group(trace, "observed_data")
-    if observed is not None:
-        layout = Layout(simulator.outputs)
-        alike = [
-            name
-            for name in layout.names
-            if name in observed and {*observed[name].dims} == {*layout.dims(name)}
-        ]
-        simulator.history = observed[alike]
-    return simulator
+    return StoredPaths(
+        stored, posterior, independent, time_dim, (*notes, *trace.assumptions), trace.observed
+    )
 
 
-def _stored_group(paths: Any, names: list[str]) -> tuple[str | None, xr.Dataset]:
-    if isinstance(paths, xr.DataTree) and paths.children:
-        groups = {
-            name: paths[name].to_dataset() for name in _STORED_GROUPS if name in paths.children
-        }
-        for source, stored in groups.items():
-            if all(name in stored for name in names) and (names or source != "posterior"):
-                return source, stored
-        if not groups:
-            raise ModelError(
-                f"This is no trace: its groups are {listing(paths.children)}. Pass what pm.sample "
-                "made."
-            )
-        held = "; ".join(
-            f"{source} has {listing(stored.data_vars)}" for source, stored in groups.items()
-        )
+def _stored_group(trace: Trace, names: list[str]) -> tuple[str | None, xr.Dataset]:
+    if trace.is_bare:
+        return None, trace.groups["posterior"]
+    groups = {name: trace.groups[name] for name in _STORED_GROUPS if name in trace.groups}
+    for source, stored in groups.items():
+        if all(name in stored for name in names) and (names or source != "posterior"):
+            return source, stored
+    if not groups:
         raise ModelError(
-            f"The trace stores no predictions{' of ' + listing(names) if names else ''} ({held}). "
-            "Pass the model, or run pm.sample_posterior_predictive first."
+            f"This is no trace: its groups are {listing(trace.groups)}. Pass what pm.sample made."
         )
-    if isinstance(paths, xr.DataTree | xr.Dataset):
-        return None, paths.to_dataset() if isinstance(paths, xr.DataTree) else paths
+    held = "; ".join(
+        f"{source} has {listing(stored.data_vars)}" for source, stored in groups.items()
+    )
+    raise ModelError(
+        f"The trace stores no predictions{' of ' + listing(names) if names else ''} ({held}). "
+        "Pass the model, or run pm.sample_posterior_predictive first."
+    )
+
+
+def _as_dataset(paths: Any, names: list[str]) -> xr.Dataset:
     if not isinstance(paths, Mapping):
         paths = {getattr(paths, "name", None) or (names[0] if len(names) == 1 else "y"): paths}
-    return None, xr.Dataset({name: _labelled(name, values) for name, values in paths.items()})
+    return xr.Dataset({name: _labelled(name, values) for name, values in paths.items()})
 
 
 def _labelled(name: str, values: Any) -> xr.DataArray:
@@ -232,10 +222,11 @@ def _as_one_chain(paths: xr.Dataset, time_dim: str | None) -> xr.Dataset:
     return (bare if counter == "draw" else bare.rename({counter: "draw"})).expand_dims("chain")
 
 
-def _matching(posterior: xr.Dataset | None, paths: xr.Dataset) -> xr.Dataset | None:
+def _matching(trace: Trace, paths: xr.Dataset) -> xr.Dataset | None:
     """Return the parameter draws that the paths came from, if the trace has them."""
+    posterior = trace.posterior if "posterior" in trace.groups else None
     if posterior is None or not all(
         np.isin(paths[dim], posterior[dim]).all() for dim in SAMPLE_DIMS
     ):
         return None
-    return read_posterior(posterior.sel({dim: paths[dim].values for dim in SAMPLE_DIMS}))
+    return posterior.sel({dim: paths[dim].values for dim in SAMPLE_DIMS})

@@ -221,7 +221,7 @@ def test_arma_carries_its_residual():
 )
 def test_an_array_that_is_not_exactly_the_lag_is_refused(lagged):
     model = autoregression(lambda series: (lagged, series[1:]))
-    with pytest.raises(cr.ModelError, match="future="):
+    with pytest.raises(cr.ModelError, match="pm.Data"):
         cr.from_pymc(posterior(phi=0.8), model, "y", steps=3)
 
 

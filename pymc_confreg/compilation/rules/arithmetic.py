@@ -8,14 +8,26 @@ import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import blockwise, elemwise, extra_ops
+from pytensor.tensor.linalg import Cholesky
 from pytensor.tensor.math import Argmax, Dot
+from pytensor.tensor.signal.conv import Convolve1d
+from pytensor.tensor.subtensor import Subtensor
 from scipy import special
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.fallback import IfElse
-from pymc_confreg.compilation.graph import Value, Varies, apply, check_size, elementwise, guard
-from pymc_confreg.compilation.rules.registry import NotFixedError, rule
+from pymc_confreg.compilation.graph import (
+    Value,
+    Varies,
+    apply,
+    check_size,
+    constant,
+    elementwise,
+    guard,
+    join,
+)
+from pymc_confreg.compilation.rules.registry import NotFixedError, fixed, rule
 
 
 @rule(IfElse)
@@ -145,14 +157,76 @@ def _accumulate(op: Any, node: Apply, x: Value) -> Value:
     )
 
 
-@rule(Dot, blockwise.Blockwise)
-def _product(op: Any, node: Apply, *inputs: Value) -> Value | None:
-    is_product = isinstance(getattr(op, "core_op", op), Dot)
-    return (
-        apply(
-            ops.MatMul(),
-            *(elementwise(as_float, v) if v.probe.dtype == bool else v for v in inputs),
-        )
-        if is_product
-        else None
-    )
+@rule(blockwise.Blockwise)
+def _batched(op: Any, node: Apply, *inputs: Value) -> Any:
+    return lower_batched(op.core_op, *inputs)
+
+
+@functools.singledispatch
+def lower_batched(op: Any, *inputs: Value) -> Value | None:
+    """Lower an operation whose inputs have batch axes in front; None if it has no such rule."""
+    return None
+
+
+@rule(Dot)
+def _product(op: Dot, node: Apply, *inputs: Value) -> Value:
+    return _batched_product(op, *inputs)
+
+
+@lower_batched.register
+def _batched_product(op: Dot, *inputs: Value) -> Value:
+    factors = [elementwise(as_float, v) if v.probe.dtype == bool else v for v in inputs]
+    return apply(ops.MatMul(), *factors)
+
+
+@lower_batched.register
+def _convolution(op: Convolve1d, first: Value, second: Value, is_full: Value) -> Value:
+    """Weigh a window of the longer input at each step."""
+    kernel, series = sorted((first, second), key=lambda value: value.shape[-1])
+    width = kernel.shape[-1]
+    if fixed(is_full).all():
+        padding = constant(np.zeros((*series.shape[:-1], width - 1)))
+        series = join([padding, series, padding], -1)
+    ends = np.arange(width - 1, series.shape[-1])
+    check_size((*series.shape[:-1], len(ends), width))
+    windows = elementwise(as_float, series).take(ends[:, None] - np.arange(width))
+    return apply(ops.MatMul(), windows, kernel.expand(-1)).take(0)
+
+
+@lower_batched.register
+def _search(op: extra_ops.SearchsortedOp, knots: Value, x: Value, *sorter: Value) -> Value | None:
+    if sorter or x.varies == knots.varies == Varies.NEVER:
+        return None
+    if len(x.shape) == len(knots.shape):
+        knots = knots.expand(-2)
+    is_before = np.less if op.side == "left" else np.less_equal
+    passed = elementwise(as_float, elementwise(is_before, knots, x.expand(-1)))
+    return guard(apply(ops.Reduce(np.add, (len(x.shape),)), passed), elementwise(np.equal, x, x))
+
+
+@rule(extra_ops.SearchsortedOp)
+def _plain_search(op: Any, node: Apply, knots: Value, x: Value, *sorter: Value) -> Value | None:
+    return _search(op, knots.reshape((1,) * len(x.shape) + knots.shape), x, *sorter)
+
+
+@lower_batched.register
+def _look_up(op: Subtensor, table: Value, *indices: Value) -> Value | None:
+    is_shared = table.size == table.shape[-1]
+    if op.idx_list != (0,) or not is_shared or len(table.shape) != len(indices[0].shape) + 1:
+        return None
+    return table.reshape([table.size]).take(indices[0])
+
+
+@lower_batched.register
+def _cholesky(op: Cholesky, matrix: Value) -> Value | None:
+    return apply(ops.Stacked(cholesky, of_matrices=True), matrix) if op.lower else None
+
+
+def cholesky(matrices: Array) -> Array:
+    """Factor a stack of matrices; NaN for one that is not positive definite."""
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        if matrices.ndim == 2:
+            return np.full(matrices.shape, np.nan)
+        return np.stack([cholesky(matrix) for matrix in matrices])

@@ -62,7 +62,15 @@ def _random(op: Any, node: Apply, rng: Value, size: Value, *parameters: Value) -
         return [
             rng,
             apply(
-                Draw(batch, op.rng_fn, dtypes, core_shape, one_by_one=not is_standard), *parameters
+                Draw(
+                    batch,
+                    op.rng_fn,
+                    dtypes,
+                    core_shape,
+                    one_by_one=not is_standard,
+                    joint=not is_standard,
+                ),
+                *parameters,
             ),
         ]
     except NotImplementedError as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pymc.data import MinibatchOp
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
-from pytensor.compile.ops import ViewOp
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor import basic, elemwise, extra_ops, subtensor
 from pytensor.tensor.reshape import JoinDims, SplitDims
@@ -18,7 +18,13 @@ from pymc_confreg.compilation.graph import Value, Varies, apply, check_size, con
 from pymc_confreg.compilation.rules.registry import fixed, rule, whole
 
 
-@rule(ViewOp, basic.TensorFromScalar, basic.ScalarFromTensor, SpecifyShape, MinibatchRandomVariable)
+@rule(
+    TypeCastingOp,
+    basic.TensorFromScalar,
+    basic.ScalarFromTensor,
+    SpecifyShape,
+    MinibatchRandomVariable,
+)
 def _same(op: Any, node: Apply, x: Value, *_: Value) -> Value:
     return x
 
@@ -43,7 +49,14 @@ def _reshape(op: Any, node: Apply, x: Value, new: Value) -> Value:
     return x.reshape(x.probe[..., 0].reshape(whole([new])).shape)
 
 
-@rule(extra_ops.Repeat, basic.ExtractDiag, basic.Split, JoinDims, SplitDims)
+@rule(JoinDims, SplitDims)
+def _regroup(op: Any, node: Apply, x: Value, *settings: Value) -> Value:
+    result: list[list[Any]] = [[None]]
+    op.perform(node, [x.data, *(fixed(s).astype(int) for s in settings)], result)
+    return x.reshape(result[0][0].shape)
+
+
+@rule(extra_ops.Repeat, basic.ExtractDiag, basic.Split)
 def _rearrange(op: Any, node: Apply, x: Value, *settings: Value) -> list[Value]:
     """Run an operation that only moves entries on their positions, then gather."""
     moved: list[list[Any]] = [[None] for _ in node.outputs]
@@ -67,7 +80,9 @@ def _empty(op: Any, node: Apply, *sizes: Value) -> Value:
 @rule(basic.ARange)
 def _range(op: Any, node: Apply, *limits: Value) -> Value:
     start, stop, step = (fixed(limit).item() for limit in limits)
-    return apply(ops.Range(start, step, max(0, math.ceil((stop - start) / step))))
+    count = max(0, math.ceil((stop - start) / step))
+    check_size([count])
+    return constant(start + step * np.arange(count))
 
 
 @rule(basic.MakeVector)

@@ -1,0 +1,351 @@
+"""``future=``: the user's own longer model, with the fitted variables in its past."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.basic import Alloc
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.binding.bound import BoundModel
+from pymc_confreg.binding.data import own_data, same, stored_value
+from pymc_confreg.binding.graph import ModelGraph
+from pymc_confreg.compilation.inlining import copied
+from pymc_confreg.compilation.reference import Reference
+from pymc_confreg.compilation.settings import length_inputs, value_inputs
+from pymc_confreg.errors import ModelError, listing
+from pymc_confreg.forecasting.futures import Futures, NoFutureError
+from pymc_confreg.forecasting.lags import as_table
+from pymc_confreg.forecasting.longer import Grown, LongerModel, Rows, Target
+from pymc_confreg.forecasting.matching import find_old_rows
+from pymc_confreg.layout.calendar import check_rising
+from pymc_confreg.layout.labels import is_time_like, positions
+
+KNOWN_FEATURES = (
+    "The new rows' features, as the model given in future= has them, are taken as known."
+)
+_SAME_CODE = "Build it with the same code as the fitted model, on the fitted rows and then the new."
+
+
+class Pairing(LongerModel):
+    """Copies the graph of the longer model, beside that of the fitted one.
+
+    Attributes
+    ----------
+    partners : dict of Variable to Variable
+        For the variables of the user's longer model, those at the same place in the fitted one.
+    """
+
+    remedy = (
+        "Scale and centre features by numbers that come from the fitted rows alone, and let no "
+        "row depend on later ones."
+    )
+
+    def __init__(self, bound: BoundModel, future: pm.Model, names: Sequence[str]) -> None:
+        super().__init__(bound)
+        self.future = ModelGraph(future)
+        self.labels = own_data(self.future).labels
+        self.partners: dict[Variable, Variable] = {}
+        self.rebuilt: set[Variable] = set()
+        self._places: dict[tuple[int, int], Array] = {}
+        # Copies that are computed from something longer than in the fit.
+        self._lengthened: set[Variable] = set()
+        for name in names:
+            if name not in future.named_vars:
+                raise ModelError(f"The model given in future= has no {name!r}. {_SAME_CODE}")
+            self._pair(self.future.root(name), self.graph.root(name))
+        self.futures = Futures(self, self._outcome_axes(), self._remembered())
+        for name in names:
+            variable = self(self.future.root(name))
+            axes = self.growing_axes(variable)
+            if len(axes) != 1:
+                raise ModelError(
+                    f"{name!r} has shape {self.values.shape(self.graph.root(name))} in the fitted "
+                    f"model and {self.values.shape(variable)} in future=, but it must be longer "
+                    f"along exactly one axis. {_SAME_CODE}"
+                )
+            self.targets[name] = Target(variable, axes[0])
+        self.complete()
+        self.notes.append(KNOWN_FEATURES)
+
+    def _pair(self, later: Variable, fitted: Variable) -> None:
+        """Go down both graphs together, as far as they are alike."""
+        pending = [(later, fitted)]
+        while pending:
+            later, fitted = pending.pop()
+            if later in self.partners:
+                continue
+            if later in self.future.leaves:
+                fitted = self.graph.model.named_vars.get(later.name)
+                if fitted not in self.graph.leaves:
+                    continue
+                if later in self.future.random and fitted in self.graph.random:
+                    pending.append((self.future.definition(later), self.graph.definition(fitted)))
+            elif _are_alike(later, fitted) and fitted not in self.graph.leaves:
+                pending += zip(later.owner.inputs, fitted.owner.inputs, strict=True)
+            elif later.owner and isinstance(later.owner.op, Alloc):
+                # PyMC broadcasts the parameters of a variable whose placeholders are NaN.
+                pending.append((later.owner.inputs[0], fitted))
+            elif later.owner or fitted.owner:
+                self.rebuilt.add(later)
+                sources = self.future.sources([later])
+                pending += [(source, source) for source in sources]
+            self.partners[later] = fitted
+
+    def _observations(self, variable: Variable) -> Array | None:
+        """Return an observed variable's values in the longer model, if only their shape."""
+        later = self.future.model.named_vars.get(variable.name)
+        if later not in self.future.observed:
+            return None
+        if later in self.future.gappy:
+            return Reference()(later)
+        return Reference()(self.future.observations(later))
+
+    def _outcome_axes(self) -> dict[Variable, int]:
+        axes = {}
+        for variable in self.graph.model.named_vars.values():
+            later = self._observations(variable) if variable in self.graph.observed else None
+            if later is not None and later.ndim == variable.ndim:
+                longer = np.flatnonzero(np.greater(later.shape, self.values.shape(variable)))
+                axes |= {variable: int(longer[0])} if len(longer) == 1 else {}
+        return axes
+
+    def _remembered(self) -> set[Variable]:
+        """Take all arrays as read by later rows: a placeholder must never be taken as known."""
+        return set(self.partners.values())
+
+    def places(self, old: int, length: int) -> Array:
+        """Find the fitted rows by their labels and their features."""
+        if (old, length) not in self._places:
+            self._places[old, length] = find_old_rows(
+                old, length, self._tables(old, length), self._by_labels(old, length)
+            )
+        return self._places[old, length]
+
+    def _tables(self, old: int, length: int) -> list[tuple[Array, Array]]:
+        """Pair the arrays that have an axis which grew from ``old`` to ``length``."""
+        tables = []
+        outcome_data = self.graph.outcome_data()
+        for later, fitted in self.partners.items():
+            if later.owner or fitted.owner or fitted in outcome_data or not _is_array(later):
+                continue
+            before, after = self.values(fitted), stored_value(later)
+            changed = np.flatnonzero(np.not_equal(before.shape, after.shape[: before.ndim]))
+            if len(changed) == 1 and before.ndim == after.ndim:
+                axis = int(changed[0])
+                if (before.shape[axis], after.shape[axis]) == (old, length):
+                    tables.append((as_table(before, axis), as_table(after, axis)))
+        return tables
+
+    def _by_labels(self, old: int, length: int) -> Array | None:
+        for dim, fitted in self.bound.data.labels.items():
+            later = self.labels.get(dim, pd.Index([]))
+            if (len(fitted), len(later)) == (old, length) and later.is_unique:
+                found = positions(fitted, later, dim)
+                if (found >= 0).all():
+                    return found
+        return None
+
+    def check_labels(self) -> None:
+        """Refuse other labels for the fitted rows, and times that are out of order."""
+        sources = self.graph.leaves.intersection(self.twins.values())
+        names = [*self.targets, *(variable.name for variable in sources)]
+        for dim in {dim for name in names for dim in self.graph.dims(name)} & self.labels.keys():
+            fitted, later = self.bound.data.labels.get(dim), self.labels[dim]
+            if fitted is None or len(later) < len(fitted):
+                continue
+            is_longer = len(later) > len(fitted)
+            places = self.places(len(fitted), len(later)) if is_longer else np.arange(len(later))
+            is_numbering = is_longer and later.equals(pd.RangeIndex(len(later)))
+            if not is_numbering and not later[places].equals(fitted):
+                raise ModelError(
+                    f"In future=, the fitted rows have other labels of {dim!r}: "
+                    f"{listing(later[places], 3)} for {listing(fitted, 3)}. {_SAME_CODE}"
+                )
+            if is_longer and later.is_unique and is_time_like(dim, later):
+                check_rising(later, dim)
+
+    def define(self, variable: Variable) -> Variable:
+        """Copy the longer model's definition."""
+        return self(self.future.definition(self.future.model[variable.name]))
+
+    def outcome(self, variable: Variable, axis: int, count: int) -> Grown:
+        """Return an observed variable, which the longer model must have enough rows of."""
+        later = self.future.model[variable.name]
+        self._pair(later, variable)
+        self(later)
+        if len(self.grown[variable].rows.new) < count:
+            raise NoFutureError(f"it reads more rows of {variable.name!r} than future= has.")
+        return self.grown[variable]
+
+    def resolve(self, variable: Variable) -> Variable:
+        """Return the copy of a variable."""
+        longer = super().resolve(variable)
+        self._note_twin(longer, variable)
+        return longer
+
+    def _note_twin(self, longer: Variable, later: Variable) -> None:
+        if later in self.partners:
+            self.twins.setdefault(longer, self.partners[later])
+
+    def stand_in(self, variable: Variable) -> Variable | None:
+        """Put the fitted variables in the past of the longer model's inputs."""
+        fitted = self.partners.get(variable)
+        if variable in self.future.leaves and fitted is None:
+            raise ModelError(
+                f"The model given in future= has {variable.name!r}, which is no such variable of "
+                f"the fitted model. {_SAME_CODE}"
+            )
+        if variable in self.future.random:
+            return self._random(variable, fitted)
+        if fitted is None or not _is_array(variable):
+            return None
+        if not self.future.is_computed_from_data(variable):
+            return self._unlike(variable, fitted)
+        is_outcome = not self.future.outcome_data().isdisjoint(self.future.sources([variable]))
+        if variable.owner and not is_outcome:
+            return self._unlike(variable, fitted)
+        values = Reference()(variable)
+        try:
+            longer = self._array(variable, fitted, values)
+        except NoFutureError as error:
+            longer = self.gap(fitted, values.shape, error.gap)
+        if longer is not None and values.shape != self.values.shape(fitted):
+            self._lengthened.add(longer)
+        return longer
+
+    def _unlike(self, variable: Variable, fitted: Variable) -> Variable | None:
+        """Refuse a part that is built otherwise than in the fit, if it brings numbers of its own."""
+        if variable not in self.rebuilt:
+            return None
+        old = [one.data for one in self.graph.upstream([fitted]) if isinstance(one, Constant)]
+        for one in self.future.upstream([variable]):
+            is_number = isinstance(one, Constant) and one not in self.partners and _is_array(one)
+            is_feature = is_number and (one.ndim or one.dtype.startswith("float"))
+            if is_feature and not any(same(one.data, values) for values in old):
+                raise ModelError(
+                    f"The model given in future= is built otherwise than the fitted one, at "
+                    f"{variable.owner.op}. {_SAME_CODE} Use arrays or a scan in place of a Python "
+                    "loop over the rows."
+                )
+        return None
+
+    def _random(self, later: Variable, fitted: Variable) -> Variable:
+        before, after = self.values.shape(fitted), self._shape(later, fitted)
+        if len(before) != len(after) or np.less(after, before).any():
+            raise ModelError(
+                f"{later.name!r} has shape {before} in the fitted model and {after} in future=. "
+                f"{_SAME_CODE}"
+            )
+        if before == after:
+            return self.graph.flat(fitted)
+        lengths = enumerate(zip(before, after, strict=True))
+        whole = self.grow(fitted, [self.rows(i, old, n) for i, (old, n) in lengths if n > old])
+        self._lengthened.add(whole)
+        return whole
+
+    def _shape(self, later: Variable, fitted: Variable) -> tuple[int, ...]:
+        if (observations := self._observations(fitted)) is not None:
+            return observations.shape
+        if None not in later.type.shape:
+            return later.type.shape
+        dims = self.future.dims(later.name)
+        if all(dim in self.labels for dim in dims):
+            return tuple(len(self.labels[dim]) for dim in dims)
+        return self.values.shape(self(self.future.definition(later)))
+
+    def _array(self, later: Variable, fitted: Variable, values: Array) -> Variable | None:
+        """Take an array's new rows as known, unless they are observations."""
+        before = self.values(fitted)
+        is_comparable = (
+            before.ndim == values.ndim and np.greater_equal(values.shape, before.shape).all()
+        )
+        grew = np.flatnonzero(np.greater(values.shape, before.shape)) if is_comparable else []
+        is_outcome = not self.futures.outcome_data.isdisjoint(self.graph.sources([fitted]))
+        if len(grew) != 1:
+            if later.owner:
+                return None
+            is_kept = same(values, before) or (is_outcome and values.shape == before.shape)
+            return (
+                self.graph.flat(fitted)
+                if is_kept and fitted in self.graph.leaves
+                else _constant(values, later)
+            )
+        axis = int(grew[0])
+        rows = self.rows(axis, before.shape[axis], values.shape[axis])
+        lagged = self.futures.of_observations(fitted, axis, len(rows.new))
+        if lagged is not None or later.owner:
+            return lagged
+        return self._features(later, fitted, values, rows)
+
+    def _features(self, later: Variable, fitted: Variable, values: Array, rows: Rows) -> Variable:
+        new = values.take(rows.new, rows.axis)
+        longer = self.futures.of_array(fitted, rows.axis, len(rows.new), new)
+        if fitted not in self.futures.fed_back:
+            return _constant(values, later)
+        if not rows.are_appended:
+            raise NoFutureError("it has lags, but its new rows do not all follow the fitted ones.")
+        # The past of the other columns must still be the longer model's own, to be compared.
+        before = as_table(self.values(fitted), rows.axis)
+        after = as_table(values, rows.axis)[: len(before)]
+        lags = self.futures.lags(fitted, before, is_given=True)
+        others = [j for j in range(before.shape[1]) if j not in lags]
+        if not same(before[:, others], after[:, others]):
+            raise NoFutureError(f"a table of features differs in the fitted rows. {_SAME_CODE}")
+        return longer
+
+    def leaf(self, variable: Variable) -> Variable:
+        """Keep a constant or a length."""
+        if variable in self.future.model.dim_lengths.values():
+            self._lengthened.add(variable)
+        return variable
+
+    def node(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        """Copy a node. Where it runs along time, the statistics that it reads stay as fitted."""
+        for longer, later in zip(inputs, node.inputs, strict=True):
+            self._note_twin(longer, later)
+        if any(map(self.has_grown, inputs)) and value_inputs(node):
+            sizes = length_inputs(node)
+            inputs = [
+                source if i in sizes else self._as_fitted(source) for i, source in enumerate(inputs)
+            ]
+        outputs = copied(node, inputs).outputs
+        if not self._lengthened.isdisjoint(inputs):
+            self._lengthened.update(outputs)
+        return outputs
+
+    @property
+    def fitted_along_rows(self) -> set[Variable]:
+        """The variables of the fit that run along time, even if only a statistic reads them."""
+        return {fitted for longer, fitted in self.twins.items() if self.has_grown(longer)}
+
+    def _as_fitted(self, variable: Variable) -> Variable:
+        if (
+            variable not in self._lengthened
+            or variable not in self.twins
+            or not _is_array(variable)
+        ):
+            return variable
+        fitted = self.twins[variable]
+        is_noisy = fitted in self.graph.noisy([fitted])
+        has_same_shape = not is_noisy and self.values.shape(fitted) == self.values.shape(variable)
+        return fitted if has_same_shape else variable
+
+
+def _is_array(variable: Variable) -> bool:
+    return hasattr(variable.type, "broadcastable")
+
+
+def _constant(values: Array, like: Variable) -> Variable:
+    return pt.constant(values, name=like.name, dtype=like.dtype)
+
+
+def _are_alike(first: Variable, second: Variable) -> bool:
+    if not (first.owner and second.owner):
+        return False
+    ops = first.owner.op, second.owner.op
+    kinds = [(type(op), type(getattr(op, "scalar_op", None))) for op in ops]
+    return kinds[0] == kinds[1] and len(first.owner.inputs) == len(second.owner.inputs)

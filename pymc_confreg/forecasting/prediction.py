@@ -1,0 +1,291 @@
+"""A call without ``steps``: decide what its rows are, and simulate the model at them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pytensor.graph.basic import Variable
+
+from pymc_confreg.arrays import Array
+from pymc_confreg.binding.bound import BoundModel
+from pymc_confreg.binding.data import ModelData
+from pymc_confreg.binding.provenance import Provenance
+from pymc_confreg.compilation.comparing import disagreement
+from pymc_confreg.compilation.reference import Reference
+from pymc_confreg.errors import ConfregError, ModelError, listing
+from pymc_confreg.forecasting.answer import TIME, Answer, output_dims
+from pymc_confreg.forecasting.checks import check_past
+from pymc_confreg.forecasting.forecast import by_steps
+from pymc_confreg.forecasting.guards import check_boundaries, check_other_terms
+from pymc_confreg.forecasting.horizon import NextRows
+from pymc_confreg.forecasting.new_rows import NewRows, Reading
+from pymc_confreg.forecasting.request import Request
+from pymc_confreg.forecasting.sources import (
+    refuse_potentials,
+    refuse_restarts,
+    refuse_stale_draws,
+    require_draws,
+)
+from pymc_confreg.forecasting.statistics import SCALES, Statistic, find_statistics, kept_note
+from pymc_confreg.forecasting.stretching import Stretching
+from pymc_confreg.forecasting.suspects import longer_model
+from pymc_confreg.layout.cells import output
+
+
+def predict(provenance: Provenance, names: Sequence[str], request: Request) -> Answer:
+    """Simulate variables at the data that a call gives, or that the model holds."""
+    rows = NewRows(provenance, names, request)
+    if not rows.is_different:
+        return _at_rows(rows, rows.data)
+    statistics = _statistics_of_changed_data(rows)
+    if _moves_a_gaussian_process(rows):
+        return _forecast(rows, in_time=False)
+    reading = rows.reading
+    if reading == Reading.OLD:
+        return _what_if(rows, statistics)
+    has_memory = _has_memory(rows, statistics)
+    if reading == Reading.NEXT and (has_memory or rows.effects):
+        return _forecast(rows)
+    if reading == Reading.UNKNOWN and (has_memory or rows.effects):
+        raise _either_way(rows)
+    if reading == Reading.LATER and has_memory:
+        raise ModelError(
+            f"The new labels of {rows.dim!r} begin after a gap, but the model carries its past "
+            "over. Pass the rows in between too."
+        )
+    if reading == Reading.MIXED:
+        if has_memory and _feeds_back(rows):
+            raise _either_way(rows)
+        return _at_rows(rows, rows.data, statistics)
+    if has_memory and rows.effects:
+        raise _either_way(rows)
+    return _at_rows(rows, rows.data, statistics, rows.effects)
+
+
+def _either_way(rows: NewRows) -> ModelError:
+    effects = [variable.name for variable in rows.effects]
+    if effects:
+        changed = listing(sorted(variable.name for variable in rows.changed))
+        cause = (
+            f"The draws of {listing(effects)} were made for other values of {changed}, row by row"
+        )
+        cause = (
+            cause
+            if rows.changed
+            else f"The draws of {listing(effects)} were made for other observations"
+        )
+        otherwise = f"sample_vars={effects}"
+    else:
+        cause = "The model carries something over from row to row"
+        otherwise = "labels that are neither"
+    count = len(rows.old_labels)
+    fitted = "<the fitted labels>" if rows.dim in rows.fitted.data.labels else f"range({count})"
+    return ModelError(
+        f"{cause}, so it matters which rows these are. For the rows that follow the fitted ones, "
+        f"pass steps={rows.count} with their data. For a what-if on the fitted rows, pass "
+        f"coords={{{rows.dim!r}: {fitted}}}. For unrelated rows, pass {otherwise}."
+    )
+
+
+def _next_rows(rows: NewRows, in_time: bool) -> NextRows:
+    """Read the new rows as the next ones. Other data that has changed is a scenario."""
+    others = {v.name: rows.data.values[v.name] for v in rows.changed - rows.growth.variables}
+    coords = {} if rows.labels is None else {rows.dim: rows.labels}
+    data = rows.along_rows | others
+    outcomes = {variable.name for variable in rows.graph.outcome_data()}
+    data = {
+        name: values for name, values in data.items() if name in rows.given or name not in outcomes
+    }
+    return NextRows(rows.fitted, rows.count, data, coords, in_time)
+
+
+def _forecast(rows: NewRows, in_time: bool = True) -> Answer:
+    rows.provenance.require_observations(rows.fitted.data)
+    _require_records(rows, rows.unrecorded)
+    time_dim = rows.dim if rows.growth.dims else None
+    return by_steps(rows.provenance, _next_rows(rows, in_time), rows.names, time_dim)
+
+
+def _require_records(rows: NewRows, needed: set[Variable]) -> None:
+    if lost := sorted(variable.name for variable in needed & rows.unrecorded):
+        raise ModelError(
+            f"{listing(lost)} has changed since the fit, and its fitted values are needed but not "
+            "in the trace. Put them back with pm.set_data, and pass the new ones in data=."
+        )
+
+
+def _moves_a_gaussian_process(rows: NewRows) -> bool:
+    """Tell whether the rows are jointly distributed, by a covariance that reads the new data."""
+    if rows.provenance.trace.posterior is None or rows.provenance.trace.is_prior:
+        return False
+    if not rows.growth.meets(rows.ties.joint):
+        return False
+    covariances = [one for one in rows.growth.variables if len(rows.growth.of(one)) > 1]
+    if not rows.graph.sources(covariances) & rows.changed & rows.growth.variables:
+        return False
+    is_observed = any(one in rows.growth.variables for one in rows.graph.observed)
+    return bool(rows.effects) or (is_observed and not rows.request.sample_vars)
+
+
+def _stretched(rows: NewRows) -> Stretching | None:
+    """Build the model that a forecast of these rows would use; None if there is no such model."""
+    next_rows = _next_rows(rows, in_time=False)
+    names = [name for name in rows.names if rows.graph.root(name) in rows.growth.variables]
+    names = names or [v.name for v in rows.graph.model.observed_RVs if v in rows.growth.variables]
+    try:
+        horizon = next_rows.horizon(rows.ties, names, rows.dim)
+        longer = longer_model(rows.fitted, rows.ties, replace(horizon, trusts_operations=True))
+        if not any(longer.open_gaps()):
+            check_past(longer, longer.values)
+    except ConfregError:
+        return None
+    return longer
+
+
+def _feeds_back(rows: NewRows) -> bool:
+    longer = _stretched(rows)
+    return longer is not None and bool(longer.futures.fed_back)
+
+
+def _has_memory(rows: NewRows, statistics: Sequence[Statistic]) -> bool:
+    """Tell whether the rows would come out otherwise if they followed the fitted ones."""
+    growth, ties = rows.growth, rows.ties
+    if rows.effects:
+        return growth.meets(ties.recurrent | ties.shifted | ties.joint)
+    longer = _stretched(rows)
+    if longer is None:
+        return False
+    if gaps := [gap for _, gap in longer.open_gaps()]:
+        # Data that was not replaced belongs to the old rows, unless the labels say otherwise.
+        return rows.reading != Reading.UNKNOWN or not any(gap.is_of_data for gap in gaps)
+    has_series = any(rows.graph.series_axis(variable) is not None for variable in longer.grown)
+    if longer.futures.fed_back or has_series or growth.meets(ties.joint):
+        return True
+    sums = [one for one in _statistics(rows) if not one.is_of_data]
+    given = {one.variable: rows.fitted.values(one.variable) for one in sums}
+    alone = _bound(rows, rows.data, statistics, ()).values
+    alone = Reference(alone.point, given)
+    for _, formula in longer.formulas:
+        for parameter in longer.parameters(formula):
+            fitted, axes = longer.twins[parameter], longer.growing_axes(parameter)
+            if len(axes) != 1 or any(longer.read_by(parameter)):
+                continue
+            after = np.take(longer.values(parameter), axes[0].new, axes[0].axis)
+            try:
+                if disagreement(alone(fitted), after, [fitted], rows.graph.leaves):
+                    return True
+            except ModelError:
+                return rows.reading != Reading.UNKNOWN
+    return False
+
+
+def _what_if(rows: NewRows, statistics: Sequence[Statistic]) -> Answer:
+    """Simulate fitted rows. Where only some are given, the others still carry over into them."""
+    growth, ties = rows.growth, rows.ties
+    is_part = bool(growth.rows) and rows.dim in rows.relabelled
+    if not (is_part and growth.meets(ties.recurrent | ties.shifted | ties.counted | ties.joint)):
+        return _at_rows(rows, rows.data, statistics)
+    answer = _at_rows(rows, rows.overlaid(), statistics)
+    answer.select({rows.dim: rows.labels})
+    return answer
+
+
+def _statistics(rows: NewRows) -> list[Statistic]:
+    """List the statistics of the rows that come back into rows, or into a prior."""
+    graph = rows.graph
+    along_rows = rows.growth.widened(dict.fromkeys(rows.resized, 1)).variables
+    upstream = graph.upstream(rows.formulas)
+    priors = [graph.definition(v) for v in upstream if v in graph.free and v not in along_rows]
+    priors += [one for one in rows.formulas if one in graph.noisy([one])]
+    roots = [variable for variable in upstream if variable in along_rows]
+    return find_statistics(graph, [*roots, *priors], along_rows, rows.fitted.values)
+
+
+def _statistics_of_changed_data(rows: NewRows) -> list[Statistic]:
+    """List the statistics of changed data."""
+    graph = rows.graph
+    of_data = [one for one in _statistics(rows) if one.is_of_data]
+    return [one for one in of_data if graph.sources([one.variable]) & rows.changed]
+
+
+def _refuse_doubtful(rows: NewRows, statistics: Sequence[Statistic], bound: BoundModel) -> None:
+    graph = rows.graph
+    read = set(graph.upstream(rows.formulas))
+    for one in statistics:
+        if one.variable not in read:
+            continue
+        _require_records(rows, graph.sources([one.variable]))
+        if one.kind in SCALES or not one.variable.dtype.startswith("float"):
+            continue
+        before, after = rows.fitted.values(one.variable), bound.values(one.variable)
+        if disagreement(after, before, [one.variable], graph.leaves):
+            raise ModelError(
+                f"The model uses {one} over all rows, which could mean the fitted rows or the new "
+                "ones. Compute it in NumPy: as a fixed number to keep it, or in a pm.Data of its "
+                "own to replace it. The trace stays valid."
+            )
+
+
+def _bound(
+    rows: NewRows, data: ModelData, statistics: Sequence[Statistic], effects: Sequence[Variable]
+) -> BoundModel:
+    kept: Mapping[Variable, Array] = {
+        one.variable: rows.fitted.values(one.variable) for one in statistics if one.kind in SCALES
+    }
+    redrawn = [*rows.request.sample_vars, *(variable.name for variable in effects)]
+    return BoundModel(rows.graph, rows.provenance.trace.posterior, data, redrawn, rows.names, kept)
+
+
+def _at_rows(
+    rows: NewRows,
+    data: ModelData,
+    statistics: Sequence[Statistic] = (),
+    effects: Sequence[Variable] = (),
+) -> Answer:
+    """Simulate the model at some data, with fresh draws of the ``effects`` of each row."""
+    graph, provenance = rows.graph, rows.provenance
+    if effects:
+        own = rows.growth.variables
+        effects = [v for v in graph.model.free_RVs if v in own and rows.fitted.reads_trace(v)]
+    bound = _bound(rows, data, statistics, effects)
+    answer = Answer({name: bound.lower(graph.root(name)) for name in rows.names})
+    values = list(answer.values.values())
+    used = bound.used(values)
+    _refuse_doubtful(rows, statistics, bound)
+    if provenance.trace.posterior is not None:
+        # A variable that is asked for may be new, if it hangs on something that was fitted.
+        is_anchored = any(map(bound.reads_trace, used.values()))
+        require_draws(bound, values, {*bound.redrawn, *(rows.names if is_anchored else ())})
+        refuse_restarts(bound, values)
+    refuse_stale_draws(bound, values, [*rows.changed, *provenance.interventions], bound.fixed)
+    refuse_potentials(bound, values)
+    read = graph.upstream(rows.formulas)
+    if rows.changed:
+        check_boundaries(graph, [(one, one) for one in read], rows.fitted.values, bound.values)
+    if effects:
+        answer.notes += check_other_terms(graph, rows.fitted.values, effects, set(read))
+    answer.notes += kept_note(
+        [one for one in statistics if one.kind in SCALES and one.variable in read]
+    )
+    answer.notes += provenance.unchecked([graph.model[name] for name in rows.names])
+    answer.fresh = [variable.name for variable in bound.drawn(values)]
+    for name, value in answer.values.items():
+        answer.outputs[name] = _output(rows, name, value.shape, data.labels)
+    return answer
+
+
+def _output(
+    rows: NewRows, name: str, shape: tuple[int, ...], labels: Mapping[str, pd.Index]
+) -> xr.DataArray:
+    graph, request = rows.graph, rows.request
+    root = graph.root(name)
+    axis = graph.series_axis(root) if root in graph.random else None
+    if TIME in request.coords and TIME not in graph.model.coords:
+        axis = next(iter(rows.growth.of(root)), axis)
+        labels = {**labels, TIME: request.coords[TIME]}
+    dims = output_dims(graph, name, axis)
+    time_dim = request.time_dim or (None if axis is None else dims[axis])
+    attrs = {"time_dim": time_dim} if time_dim else {}
+    return output(shape, dims, labels, root.dtype, **attrs)
