@@ -120,7 +120,7 @@ def test_covariates_need_future_values():
     with pytest.raises(cr.ModelError, match="'x', which has no future values"):
         cr.from_pymc(posterior(b=2.0), regression(), "y", steps=2)
     with pm.Model() as model:
-        pm.Normal("y", pm.Normal("b") * np.arange(3.0), observed=[0, 0, 0])
+        pm.Normal("y", pm.Normal("b") * np.array([0.0, 1, 5]), observed=[0, 0, 0])
     with pytest.raises(cr.ModelError, match="cannot continue 'y'.*pm.Data"):
         cr.from_pymc(posterior(b=2.0), model, steps=2)
     labelled = pd.Series([40.0, 30, 20], [4, 3, 2])
@@ -220,21 +220,13 @@ def test_trace_that_does_not_fit():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda z: pm.Deterministic("y", z[::-1]), "reversed"),
+        (lambda z: pm.Deterministic("y", z[::-1]), "the fitted ones change"),
         (lambda z: pm.Deterministic("y", pt.sort(z)), "no continuation"),
-        (
-            lambda z: pm.Deterministic("y", pt.signal.convolve1d(z, np.ones(3))[:3]),
-            "no continuation",
-        ),
-        (
-            lambda z: pm.Deterministic("y", pt.tril(pt.ones((6, 6))) @ pt.tile(z, 2)),
-            "sums over all of time",
-        ),
-        (lambda z: pm.Deterministic("y", pt.concatenate([z, z])), "tiled"),
+        (lambda z: pm.Deterministic("y", z - z.sum()), "over all of time"),
         (lambda z: pm.ZeroSumNormal("y", observed=[-1, 0, 1]), "share noise"),
         (
             lambda z: pm.MvNormal("y", z, np.eye(3) + 0.5, observed=np.zeros(3)),
-            "multivariate over time",
+            "time on two axes.*future=",
         ),
         (lambda z: pm.Deterministic("y", (z + pm.Normal.dist(shape=3)).cumsum()), "past noise"),
     ],

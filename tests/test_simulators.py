@@ -34,7 +34,9 @@ FAMILIES = {
     "solve": lambda: from_model(
         lambda a: pm.Deterministic(
             "y",
-            cr.ode.solve(lambda y, t, p: -p["a"] * y, y0=1, times=[0, 0.1], params={"a": a})[:, 0],
+            cr.ode.solve(lambda y, t, p: -p["a"] * y, y0=1, times=[0, 0.1, 0.2], params={"a": a})[
+                :, 0
+            ],
         )
     ),
     "dynamics": lambda: cr.from_dynamics(

@@ -77,7 +77,7 @@ def _evidence(
             for variable in trial.variables & ties.graph.random
         ),
         labelled=labelled if labelled > Timeliness.UNIT else Timeliness.NONE,
-        is_recurrent=is_ordered and trial.meets(ties.recurrent),
+        is_recurrent=is_ordered and trial.meets(ties.recurrent | ties.integrated),
         is_a_unit=labelled == Timeliness.UNIT,
         has_new_data=trial.meets(resized),
         has_lags=is_ordered and _has_lags(trial),

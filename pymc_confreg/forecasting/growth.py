@@ -37,6 +37,7 @@ class Suspect:
 
     axis: Axis
     rows: Axis
+    has_fixed_index: bool = False
 
 
 type Choice = Callable[[Growth], Mapping[Axis, int]]
@@ -49,6 +50,8 @@ class Ties:
     ----------
     recurrent, shifted, counted : set of Axis
         Axes along which a state is carried, rows are moved or mixed, or positions are counted.
+    integrated : set of Axis
+        Axes whose rows are each worked out from a start, as an ODE's are.
     gathered : set of Axis
         Axes that are indexed by an array.
     merged : list of (Axis, Axis)
@@ -69,6 +72,7 @@ class Ties:
         self.suspects: list[Suspect] = []
         self.merged: list[tuple[Axis, Axis]] = []
         self.recurrent: set[Axis] = set()
+        self.integrated: set[Axis] = set()
         self.shifted: set[Axis] = set()
         self.counted: set[Axis] = set()
         self.joint: set[Axis] = set()

@@ -50,7 +50,7 @@ class NextRows:
                 raise which_axis(name, ties.values.shape(root))
             axes[name] = axis
         given = {name: functools.partial(self.values, name) for name in self.data}
-        return Horizon(axes, self.steps, given, self._times(axes))
+        return Horizon(axes, self.steps, given, self._resized(), self._times(axes))
 
     def _resized(self) -> list[Axis]:
         resized = []

@@ -82,9 +82,8 @@ def _read(op: Op, node: Apply, ties: Ties) -> None:
         ties.broadcast(result, indexing.gathered.stop - number, indices)
         for axis, i in indexing.arrays:
             ties.gathered.add(axis)
-            # Where a fixed index will reach is known; see `overreach`.
-            if not ties.graph.is_computed_from_data(node.inputs[i]):
-                ties.suspects.append(Suspect(axis, result))
+            is_fixed = ties.graph.is_computed_from_data(node.inputs[i])
+            ties.suspects.append(Suspect(axis, result, is_fixed))
 
 
 def _connect_slice(cut: Slice, result: Axis, ties: Ties) -> None:
@@ -198,7 +197,10 @@ def overreach(
         length = growth.ties.length(axis)
         more = int(np.max(values(inputs[i]), initial=0)) + 1 - length
         if more > growth.rows.get(axis, 0):
-            reached[axis] = node.inputs[i], more
+            # An axis as long as the index is time itself, even if a lag leaves its end unread.
+            own = growth.of(node.inputs[i]).items()
+            alike = [rows for number, rows in own if values.shape(node.inputs[i])[number] == length]
+            reached[axis] = node.inputs[i], max([more, *alike])
     return reached
 
 

@@ -15,7 +15,7 @@ from pymc_confreg.binding.data import own_data, same, stored_value
 from pymc_confreg.binding.graph import ModelGraph
 from pymc_confreg.compilation.inlining import copied
 from pymc_confreg.compilation.reference import Reference
-from pymc_confreg.compilation.settings import length_inputs, value_inputs
+from pymc_confreg.compilation.settings import length_inputs
 from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.forecasting.futures import Futures, NoFutureError
 from pymc_confreg.forecasting.lags import as_table
@@ -213,8 +213,6 @@ class Pairing(LongerModel):
             longer = self._array(variable, fitted, values)
         except NoFutureError as error:
             longer = self.gap(fitted, values.shape, error.gap)
-        if longer is not None and values.shape != self.values.shape(fitted):
-            self._lengthened.add(longer)
         return longer
 
     def _unlike(self, variable: Variable, fitted: Variable) -> Variable | None:
@@ -244,7 +242,6 @@ class Pairing(LongerModel):
             return self.graph.flat(fitted)
         lengths = enumerate(zip(before, after, strict=True))
         whole = self.grow(fitted, [self.rows(i, old, n) for i, (old, n) in lengths if n > old])
-        self._lengthened.add(whole)
         return whole
 
     def _shape(self, later: Variable, fitted: Variable) -> tuple[int, ...]:
@@ -307,13 +304,14 @@ class Pairing(LongerModel):
         """Copy a node. Where it runs along time, the statistics that it reads stay as fitted."""
         for longer, later in zip(inputs, node.inputs, strict=True):
             self._note_twin(longer, later)
-        if any(map(self.has_grown, inputs)) and value_inputs(node):
+        reads_more_rows = any(map(self.has_grown, inputs))
+        if reads_more_rows:
             sizes = length_inputs(node)
             inputs = [
                 source if i in sizes else self._as_fitted(source) for i, source in enumerate(inputs)
             ]
         outputs = copied(node, inputs).outputs
-        if not self._lengthened.isdisjoint(inputs):
+        if reads_more_rows or not self._lengthened.isdisjoint(inputs):
             self._lengthened.update(outputs)
         return outputs
 

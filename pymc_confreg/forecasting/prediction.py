@@ -163,6 +163,9 @@ def _has_memory(rows: NewRows, statistics: Sequence[Statistic]) -> bool:
     has_series = any(rows.graph.series_axis(variable) is not None for variable in longer.grown)
     if longer.futures.fed_back or has_series or growth.meets(ties.joint):
         return True
+    has_arrays = any(v.owner is None and v not in rows.graph.data for v in growth.variables)
+    if not (has_arrays or growth.meets(ties.recurrent | ties.shifted | ties.counted)):
+        return False
     sums = [one for one in _statistics(rows) if not one.is_of_data]
     given = {one.variable: rows.fitted.values(one.variable) for one in sums}
     alone = _bound(rows, rows.data, statistics, ()).values

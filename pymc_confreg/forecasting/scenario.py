@@ -81,7 +81,7 @@ class _Scenario(Walk[Variable]):
             self.timeless.add(new)
             return new
         fitted = self.longer.twins[old]
-        if len(axes) > 1 or not self.longer.ties.recurrent.isdisjoint(axes_of(fitted)):
+        if len(axes) > 1 or not self.longer.ties.integrated.isdisjoint(axes_of(fitted)):
             names = listing([variable.name for variable in self.data])
             raise ConfregError(
                 f"A new value of {names} cannot take effect part of the way through "

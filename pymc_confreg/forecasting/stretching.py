@@ -38,6 +38,8 @@ class Horizon:
         The time axis of each variable that is forecast.
     given : mapping of str to callable
         For the data that the call gives, ``(axis, count)`` to its new rows.
+    resized : sequence of Axis
+        The axes along which that data is not as long as the model's.
     times : Index or None
         The fitted labels of time and then the new ones, where they are known.
     trusts_operations : bool
@@ -48,7 +50,8 @@ class Horizon:
     axes: Mapping[str, Axis]
     steps: int
     given: Mapping[str, Callable[[int, int], Array]]
-    times: pd.Index | None = None
+    resized: Sequence[Axis]
+    times: pd.Index | None
     trusts_operations: bool = False
 
 

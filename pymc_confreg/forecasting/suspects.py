@@ -40,7 +40,12 @@ def _decided(suspect: Suspect, longer: Stretching) -> Stretching:
     time = ties.length(suspect.rows)
     lengths = {ties.length(axis) for axis in alone.rows}
     is_presumed = bool(lengths & {time, *growth.time_lengths}) or abs(length - time) == 1
-    is_given = any(variable.name in horizon.given for variable in alone.variables & ties.graph.data)
+    inputs = {variable for variable in alone.variables if variable.owner is None}
+    has_data = any(variable.name in horizon.given for variable in inputs)
+    is_given = alone.meets(horizon.resized) or (is_presumed and has_data)
+    # Where a fixed index reaches is known, and an array that has its axis of time has no second.
+    if (suspect.has_fixed_index and not is_given) or inputs & growth.variables:
+        return longer
     if not (is_presumed or is_given or 2 * length > time or alone.meets(ties.counted)):
         return longer
     try:

@@ -140,7 +140,7 @@ def _along_its_times(op: Solve, node: Apply, ties: Ties) -> None:
     time = Axis(node.outputs[0])
     ties.tie(time, Axis(node.inputs[2]))
     ties.tie(time, Axis(node.outputs[1]))
-    ties.recurrent.add(time)
+    ties.integrated.add(time)
     ties.unknown_axes.add(Axis(node.outputs[0], 1))
 
 
