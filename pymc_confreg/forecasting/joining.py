@@ -40,7 +40,7 @@ def _join(op: Op, node: Apply, ties: Ties) -> None:
             return {}
         # Any part but the last moves what follows it. The check refuses that, unless it is padding.
         timely = [part for part in parts if _holds_a_series(part, growth)]
-        if not timely and (cycle(node) or ties.length(parts[-1]) == 1):
+        if cycle(node) or (not timely and ties.length(parts[-1]) == 1):
             return {}
         return {(timely or parts)[-1]: growth.rows[joined]}
 

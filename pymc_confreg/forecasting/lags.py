@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from pytensor.graph.basic import Variable
-from scipy import stats
 
 from pymc_confreg.arrays import Array
 
@@ -130,9 +130,9 @@ def _follows(values: Array, distinct: Array, series: Array, from_lag: int) -> bo
     weights = np.linalg.lstsq(lagged, target)[0]
     if np.abs(lagged @ weights - target).max() < 1e-5 * np.abs(target).max():
         return bool(np.abs(weights[from_lag:]).max(initial=0) > 1e-4 * np.abs(weights).max())
-    ranks = stats.rankdata(target)
+    ranks = pd.Series(target).rank().to_numpy()
     turns = np.count_nonzero(np.diff(np.sign(np.diff(target))))
-    lagged_ranks = stats.rankdata(lagged[:, from_lag:], axis=0).T
+    lagged_ranks = pd.DataFrame(lagged[:, from_lag:]).rank().to_numpy().T
     is_monotone = any(
         (own == ranks).all() or (own + ranks == len(ranks) + 1).all() for own in lagged_ranks
     )

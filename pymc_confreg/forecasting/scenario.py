@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.scan.op import Scan
+from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.inlining import copied
@@ -49,6 +50,9 @@ class _Scenario(Walk[Variable]):
             new = pt.constant(values.astype(variable.dtype))
             self.timeless.add(new)
             return new
+        node = variable.owner
+        if node and isinstance(node.op, Shape | Shape_i) and node.inputs[0] in self.data:
+            return variable
         is_past = variable in self.longer.growth.variables
         return variable if is_past or variable in self.longer.graph.leaves else None
 

@@ -174,13 +174,15 @@ def _innovations(op: RandomWalkRV, node: Apply, time: Axis, ties: Ties) -> None:
 
 @continue_series.register
 def _random_walk(op: RandomWalkRV, series: Series) -> Value:
-    innovations = series.lower(series.inputs[1]).take(slice(-series.steps, None), 0)
-
-    def step(state: list[Value], item: list[Value]) -> tuple[list[Value], list[Value]]:
-        x = state[0] + item[0]
+    def step(state: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
+        # Lowered inside the step, so that its noise is new at each. All rows have one law.
+        innovations = Lowering(bind=series.lower.bind)(series.inputs[1])
+        last = np.array([innovations.shape[0] - 1])
+        x = state[0] + Selection().rows(innovations, 0, last)
         return [x], [x]
 
-    return recur(step, [series.lagged(1)], [innovations], series.steps)[0].move(0, series.axis)
+    (path,) = recur(step, [series.lagged(1).expand(0)], [], series.steps)
+    return path.take(0, 1).move(0, series.axis)
 
 
 @continue_series.register
