@@ -3,6 +3,7 @@
 Whole numbers that vary are held as floats, so that a broken trajectory can carry NaN to the end.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -179,8 +180,11 @@ class Index(Operation):
         """Apply it."""
         if widest(indices) == 1 and not any(np.isnan(index).any() for index in indices):
             return x[self.key([index[..., 0].astype(int)[()] for index in indices])]
-        broken = np.isnan(sum(indices))
-        whole = [np.nan_to_num(index).astype(int) for index in indices]
+        # An index that is NaN or out of range breaks its own trajectory alone.
+        lengths = [n for n, entry in zip(x.shape, self.pattern, strict=False) if entry is None]
+        sound = [(index >= -n) & (index < n) for index, n in zip(indices, lengths, strict=True)]
+        broken = ~functools.reduce(np.logical_and, sound)
+        whole = [np.where(*pair, 0).astype(int) for pair in zip(sound, indices, strict=True)]
         picked = np.moveaxis(x, -1, 0)[(np.arange(x.shape[-1]), *self.key(whole))]
         depth = broken.ndim - 1
         if broken.any():

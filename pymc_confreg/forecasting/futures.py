@@ -64,22 +64,25 @@ class Futures:
             return None
         try:
             table = as_table(self._scrambled(variable), axis)
-            lags = [_lag_of(table, j, self._scrambled_outcomes) for j in range(table.shape[1])]
+            outcomes = self._scrambled_outcomes
         except EvaluationError:
             return None
-        if not all(lag and lag.is_sure for lag in lags):
+        lags = {j: lag for j in range(table.shape[1]) if (lag := _lag_of(table, j, outcomes))}
+        if len(lags) < table.shape[1]:
             return None
         self.fed_back |= sources
-        return self._joined(variable, axis, np.zeros((count, len(lags))), dict(enumerate(lags)))
+        return self._joined(variable, axis, np.zeros((count, len(lags))), lags)
 
     @functools.cached_property
     def _scrambled(self) -> Reference:
         """Evaluate the model with random outcome data, in which nothing is equal by accident."""
         rng = np.random.default_rng(0)
         values = self.longer.values
-        given = {data: rng.uniform(0.1, 0.9, values.shape(data)) for data in self.outcome_data}
+        given: dict[Variable, Array] = {}
         for data in self.outcome_data:
-            if not data.dtype.startswith("float"):
+            if data.dtype.startswith("float"):
+                given[data] = rng.uniform(0.1, 0.9, values.shape(data))
+            else:
                 given[data] = rng.integers(1 << 30, size=values.shape(data))
         return Reference(values.point, given)
 

@@ -161,6 +161,7 @@ def longer_indexing(node: Apply, inputs: list[Variable], growth: Growth) -> Vari
     results = axes_of(node.outputs[0]) if is_read else []
     written = {} if is_read else _written_axes(indexing, node.inputs[1], ties)
     slices = []
+    more: int | None
     for number, cut in indexing.slices.items():
         if is_read:
             more = growth.rows.get(results[number], 0)

@@ -136,4 +136,4 @@ def _follows(values: Array, distinct: Array, series: Array, from_lag: int) -> bo
     is_monotone = any(
         (own == ranks).all() or (own + ranks == len(ranks) + 1).all() for own in lagged_ranks
     )
-    return is_monotone and turns >= _FEWEST_DISTINCT // 2
+    return bool(is_monotone and turns >= _FEWEST_DISTINCT // 2)

@@ -66,13 +66,14 @@ class NewRows:
 
     def _formulas(self) -> list[Variable]:
         """List the flat graphs that are computed: the variables, and those drawn on the way."""
-        graph, posterior = self.graph, self.provenance.trace.posterior or {}
+        graph = self.graph
+        stored = list(self.provenance.trace.posterior or ())
         pending = [graph.root(name) for name in self.names]
         formulas: list[Variable] = []
         while pending:
             formulas.append(pending.pop())
             for variable in graph.sources(formulas[-1:]) & graph.random:
-                is_read = variable in graph.free and variable.name in posterior
+                is_read = variable in graph.free and variable.name in stored
                 is_drawn = not is_read or variable.name in self.request.sample_vars
                 if is_drawn and graph.definition(variable) not in (*formulas, *pending):
                     pending.append(graph.definition(variable))
@@ -182,8 +183,9 @@ class NewRows:
         if given is None and self.dim in self.provenance.fitted.lengths:
             given = self.provenance.own.labels.get(self.dim)
         # Rows that are merely numbered afresh are not the first fitted rows.
-        is_numbering = given is not None and given.equals(pd.RangeIndex(len(given)))
-        return None if is_numbering and not given.equals(self.old_labels) else given
+        if given is None or given.equals(self.old_labels):
+            return given
+        return None if given.equals(pd.RangeIndex(len(given))) else given
 
     @cached_property
     def reading(self) -> Reading:

@@ -105,12 +105,12 @@ class Pairing(LongerModel):
         return Reference()(self.future.observations(later))
 
     def _outcome_axes(self) -> dict[Variable, int]:
-        axes = {}
+        axes: dict[Variable, int] = {}
         for variable in self.graph.model.named_vars.values():
             later = self._observations(variable) if variable in self.graph.observed else None
-            if later is not None and later.ndim == variable.ndim:
-                longer = np.flatnonzero(np.greater(later.shape, self.values.shape(variable)))
-                axes |= {variable: int(longer[0])} if len(longer) == 1 else {}
+            grew = [] if later is None else _longer_axes(self.values.shape(variable), later.shape)
+            if len(grew) == 1:
+                axes[variable] = grew[0]
         return axes
 
     def _remembered(self) -> set[Variable]:
@@ -133,11 +133,9 @@ class Pairing(LongerModel):
             if later.owner or fitted.owner or fitted in outcome_data or not _is_array(later):
                 continue
             before, after = self.values(fitted), stored_value(later)
-            changed = np.flatnonzero(np.not_equal(before.shape, after.shape[: before.ndim]))
-            if len(changed) == 1 and before.ndim == after.ndim:
-                axis = int(changed[0])
-                if (before.shape[axis], after.shape[axis]) == (old, length):
-                    tables.append((as_table(before, axis), as_table(after, axis)))
+            grew = _longer_axes(before.shape, after.shape)
+            if len(grew) == 1 and (before.shape[grew[0]], after.shape[grew[0]]) == (old, length):
+                tables.append((as_table(before, grew[0]), as_table(after, grew[0])))
         return tables
 
     def _by_labels(self, old: int, length: int) -> Array | None:
@@ -257,26 +255,23 @@ class Pairing(LongerModel):
     def _array(self, later: Variable, fitted: Variable, values: Array) -> Variable | None:
         """Take an array's new rows as known, unless they are observations."""
         before = self.values(fitted)
-        is_comparable = (
-            before.ndim == values.ndim and np.greater_equal(values.shape, before.shape).all()
-        )
-        grew = np.flatnonzero(np.greater(values.shape, before.shape)) if is_comparable else []
-        is_outcome = not self.futures.outcome_data.isdisjoint(self.graph.sources([fitted]))
+        grew = _longer_axes(before.shape, values.shape)
         if len(grew) != 1:
-            if later.owner:
-                return None
-            is_kept = same(values, before) or (is_outcome and values.shape == before.shape)
-            return (
-                self.graph.flat(fitted)
-                if is_kept and fitted in self.graph.leaves
-                else _constant(values, later)
-            )
-        axis = int(grew[0])
+            return None if later.owner else self._whole_array(later, fitted, values)
+        (axis,) = grew
         rows = self.rows(axis, before.shape[axis], values.shape[axis])
         lagged = self.futures.of_observations(fitted, axis, len(rows.new))
         if lagged is not None or later.owner:
             return lagged
         return self._features(later, fitted, values, rows)
+
+    def _whole_array(self, later: Variable, fitted: Variable, values: Array) -> Variable:
+        """Take an input that has no single axis of rows as it is. Placeholders are left out."""
+        before = self.values(fitted)
+        is_placeholder = fitted in self.futures.outcome_data and values.shape == before.shape
+        if fitted in self.graph.leaves and (is_placeholder or same(values, before)):
+            return self.graph.flat(fitted)
+        return _constant(values, later)
 
     def _features(self, later: Variable, fitted: Variable, values: Array, rows: Rows) -> Variable:
         new = values.take(rows.new, rows.axis)
@@ -335,6 +330,13 @@ class Pairing(LongerModel):
 
 def _is_array(variable: Variable) -> bool:
     return hasattr(variable.type, "broadcastable")
+
+
+def _longer_axes(before: tuple[int, ...], after: tuple[int, ...]) -> list[int]:
+    """List the axes that have grown; none if any has shrunk."""
+    if len(before) != len(after) or np.less(after, before).any():
+        return []
+    return np.flatnonzero(np.greater(after, before)).tolist()
 
 
 def _constant(values: Array, like: Variable) -> Variable:

@@ -95,8 +95,9 @@ def continue_series(op: Op, series: Series) -> Value:
         resumed = resumption(whole, series.lower(series.fitted), series.past, series.rows)
     series.reads_past = resumed is not None
     future = Selection(supplies=False)
-    for selection in (future, series.selection) if resumed else ():
-        selection.resume(*resumed)
+    if resumed:
+        future.resume(*resumed)
+        series.selection.resume(*resumed)
     refuse_shared_noise(series.written.name, whole, series.rows, future)
     return take_rows(whole, series.axis, series.rows.new)
 
@@ -146,10 +147,8 @@ def _jointly_normal(op: MvNormalRV, series: Series) -> Value:
     order = np.hstack([old, new])
     covariance = take_rows(take_rows(covariance, -1, order), -2, order)
     fitted_mean = series.lower(series.fitted.owner.inputs[2])
-    if fitted_mean.shape[-1] > 1:
-        fitted_mean = take_rows(
-            fitted_mean, -1, old if len(old) < fitted_mean.shape[-1] else np.arange(len(old))
-        )
+    if fitted_mean.shape[-1] > len(old):
+        fitted_mean = take_rows(fitted_mean, -1, old)
     law = apply(ops.Stacked(_conditional), covariance, series.past - fitted_mean)
     noise = normal((*series.past.shape[:-1], len(new), 1))
     spread = apply(ops.MatMul(), law.take(slice(1, None)), noise).take(0)

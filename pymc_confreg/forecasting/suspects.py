@@ -55,6 +55,7 @@ def _decided(suspect: Suspect, longer: Stretching) -> Stretching:
     except ConfregError:
         # The call's data does not fit this reading.
         return longer
+    assert isinstance(suspect.rows.of, Variable)
     results = [one for one in suspect.rows.of.owner.outputs if one in growth.variables]
     is_sound = not any(trial.open_gaps()) and all(_keeps_its_past(trial, one) for one in results)
     if is_given and is_sound:
@@ -83,9 +84,10 @@ def _keeps_its_past(trial: Stretching, fitted: Variable) -> bool:
 
 
 def _agree(first: Stretching, second: Stretching, fitted: Variable) -> bool:
-    values = [longer.values(longer(fitted)) for longer in (first, second)]
-    has_gap = first(fitted) in first.gaps
-    return not has_gap and disagreement(*values, [fitted], first.graph.leaves) is None
+    if first(fitted) in first.gaps:
+        return False
+    without, with_it = first.values(first(fitted)), second.values(second(fitted))
+    return disagreement(without, with_it, [fitted], first.graph.leaves) is None
 
 
 def _refuse_flattened_panels(longer: Stretching) -> None:
