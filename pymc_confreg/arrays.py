@@ -27,6 +27,12 @@ def as_floats(values: Any) -> Array:
     return np.asarray(values, dtype=float)
 
 
+def is_placeholder(values: Any) -> bool:
+    """Tell observations that are all one value, or missing, as users write to set a length."""
+    numbers = as_floats(values)
+    return len(np.unique(numbers[~np.isnan(numbers)])) <= 1
+
+
 def read_only(values: Array) -> Array:
     """Return contiguous floats that cannot be written. Kernels are then compiled for one type of input, not two."""
     view = np.ascontiguousarray(values, dtype=float).view()

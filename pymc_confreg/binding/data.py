@@ -14,8 +14,8 @@ from pymc_confreg.binding.graph import ModelGraph
 from pymc_confreg.errors import ConfregError, ModelError, listing
 from pymc_confreg.layout.labels import as_index, positions
 
-# Data that went through float32, as in some traces, still counts as the same.
-_SAME = 1e-6
+# Data that was computed twice, on other hardware, may differ in its last bits.
+_ROUNDING = 1e-13
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,23 @@ class ModelData:
 
 
 def same(first: Array, second: Array) -> bool:
-    """Tell whether two arrays of data are equal, to the precision of float32."""
+    """Tell whether two arrays of data are equal, or one is the other rounded to float32."""
     if np.shape(first) != np.shape(second):
         return False
-    return bool(np.allclose(first, second, rtol=_SAME, atol=0, equal_nan=True))
+    if first is second or np.array_equal(first, second):
+        return True
+    first, second = np.asarray(first), np.asarray(second)
+    pairs = [(first, second)]
+    if first.dtype.kind == second.dtype.kind == "f":
+        pairs += [(first.astype("float32"), second), (first, second.astype("float32"))]
+    return any(np.allclose(*pair, rtol=_ROUNDING, atol=0, equal_nan=True) for pair in pairs)
 
 
 def stored_value(variable: Variable) -> Array:
     """Return the array that a constant or a shared variable holds."""
-    return np.asarray(variable.data if isinstance(variable, Constant) else variable.get_value())
+    return np.asarray(
+        variable.data if isinstance(variable, Constant) else variable.get_value(borrow=True)
+    )
 
 
 def own_data(graph: ModelGraph) -> ModelData:
@@ -91,7 +99,9 @@ def replaced_data(
         for dim, index in given_labels(graph, data, coords).items()
         if dim in coords or not _is_permutation(index, old.labels.get(dim), dim)
     }
-    values = {name: read_data(graph, name, data[name], {**old.labels, **labels}) for name in data}
+    all_labels = {**old.labels, **labels}
+    _refuse_mixed_orders(graph, data, {d: all_labels[d] for d in all_labels.keys() - coords.keys()})
+    values = {name: read_data(graph, name, data[name], all_labels) for name in data}
     for name, array in values.items():
         lengths = zip(graph.dims(name), array.shape, old.values[name].shape, strict=True)
         for dim, length, old_length in lengths:
@@ -106,6 +116,22 @@ def replaced_data(
                 f"data={{{name!r}: ...}} too."
             )
     return replace(old.relabelled(labels), values=values, stale=stale)
+
+
+def _refuse_mixed_orders(
+    graph: ModelGraph, data: Mapping[str, Any], labels: Mapping[str, pd.Index]
+) -> None:
+    """Refuse plain arrays beside labelled ones that get sorted: they may follow either order."""
+    own = {name: own_labels(values, graph.dims(name)) for name, values in data.items()}
+    for dim, index in labels.items():
+        plain = [name for name in data if dim in graph.dims(name) and dim not in own[name]]
+        moved = [name for name in data if not own[name].get(dim, index).equals(index)]
+        if plain and moved:
+            raise ConfregError(
+                f"{listing(moved)} has the labels of {dim!r} in an order of its own, and "
+                f"{listing(plain)} has none, so its order is unknown. Label all of the data, or "
+                f"give the order of the plain arrays in coords[{dim!r}]."
+            )
 
 
 def _is_permutation(index: pd.Index, old: pd.Index | None, dim: str) -> bool:
@@ -142,6 +168,8 @@ def read_data(graph: ModelGraph, name: str, values: Any, labels: Mapping[str, pd
         raise ConfregError(
             f"data[{name!r}] needs {variable.ndim} axes; it has shape {array.shape}."
         )
+    if not array.size:
+        raise ConfregError(f"data[{name!r}] is empty. Pass at least one row.")
     for dim, own in own_labels(values, dims).items():
         found = positions(labels[dim], own, dim) if dim in labels else np.arange(len(own))
         if (found < 0).any():

@@ -162,3 +162,9 @@ def _without_gaps(joined: Variable, observed: Variable) -> Variable:
         )
     size = tuple(template.shape)[: template.ndim - op.ndim_supp]
     return op(*parameters, size=size, rng=pt.random.shared_rng(seed=None), return_next_rng=True)[1]
+
+
+def is_set_by_do(variable: Variable) -> bool:
+    """Tell data that ``pm.do`` made from ``pm.Data``. Only PyTensor's note of its origin shows it."""
+    origins = getattr(variable.tag, "trace", [])
+    return any(frames and frames[-1][2] == pm.do.__name__ for frames in origins)

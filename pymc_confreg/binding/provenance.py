@@ -1,5 +1,6 @@
 """Whether a trace holds draws of this model's posterior, and for which data."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -11,9 +12,9 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar.basic import Identity
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, is_placeholder
 from pymc_confreg.binding.bound import BoundModel
-from pymc_confreg.binding.data import ModelData, own_data, same, stored_value
+from pymc_confreg.binding.data import ModelData, own_data, same
 from pymc_confreg.binding.graph import ModelGraph
 from pymc_confreg.compilation.comparing import disagreement
 from pymc_confreg.compilation.inlining import downstream
@@ -22,6 +23,10 @@ from pymc_confreg.layout.labels import as_index, is_ordered_kind
 from pymc_confreg.trace import SAMPLE_DIMS, Trace
 
 UNCHECKED_REMEDY = "To use these draws all the same, pass idata.posterior alone."
+_OVERWRITTEN = (
+    " Predictions with extend_inferencedata=True overwrite the trace's record of the data; after "
+    "those, pass idata.posterior alone."
+)
 
 
 class Provenance:
@@ -67,11 +72,15 @@ class Provenance:
         moved = {dim: index for dim, index in labels.items() if self._has_moved(dim, index)}
         return self.own.relabelled(moved).with_values(values)
 
+    @cached_property
+    def _as_it_stands(self) -> BoundModel:
+        return BoundModel(self.graph, None, self.own)
+
     def _has_moved(self, dim: str, stored: pd.Index) -> bool:
         """Tell whether the model's labels are not the fit's. A trace may merely number them."""
-        own = self.own.labels.get(dim)
+        own, lengths = self.own.labels.get(dim), self.graph.model.dim_lengths
         if own is None:
-            return len(stored) != stored_value(self.graph.model.dim_lengths[dim])
+            return len(stored) != self._as_it_stands.values(self.graph.flat(lengths[dim]))
         if len(own) != len(stored):
             return True
         is_comparable = own.inferred_type == stored.inferred_type
@@ -96,10 +105,7 @@ class Provenance:
         names = []
         for variable in self.graph.model.observed_RVs:
             record = self.trace.observed.get(variable.name)
-            written = ancestors([self.graph.model.rvs_to_values[variable]])
-            if record is None or any(
-                v.owner and isinstance(v.owner.op, MinibatchOp) for v in written
-            ):
+            if record is None or _is_minibatched(self.graph, variable):
                 continue
             values = at_data.lower(variable).data
             if not same(np.atleast_1d(values), np.atleast_1d(self._aligned(record, variable.name))):
@@ -113,6 +119,52 @@ class Provenance:
                 f"The trace was fitted to other observations of {listing(names)} than the model "
                 "holds. Fit the model again, or put the fitted data back. " + UNCHECKED_REMEDY
             )
+
+    @cached_property
+    def holds_placeholders(self) -> bool:
+        """Whether ``pm.set_data`` has put one value in the place of all observations."""
+        names = self.other_observations(self.own)
+        tables = [self._as_it_stands.lower(self.graph.model[name]).data for name in names]
+        return bool(tables) and all(map(is_placeholder, tables))
+
+    @cached_property
+    def resized_unrecorded(self) -> set[Variable]:
+        """The data that has no record, and has not the length of the recorded observations."""
+        graph, values = self.graph, self._as_it_stands.values
+        resized = set()
+        for variable in graph.model.observed_RVs:
+            record = self.trace.observed.get(variable.name)
+            data = {v for v in ancestors([variable]) if v in graph.data}
+            data = {v for v in data if v.name not in self.recorded} - self.interventions
+            if record is None or not data or _is_minibatched(graph, variable):
+                continue
+            try:
+                shape = values.shape(graph.definition(variable))
+            except ModelError:
+                continue
+            lengths = set(shape) - {*record.shape, 1}
+            resized |= {one for one in data if lengths & set(self.own.values[one.name].shape)}
+        return resized
+
+    def is_overwritten(self, variable: Variable) -> bool:
+        """Tell whether predictions at other rows have replaced the record of a Deterministic's data.
+
+        ``pm.sample_posterior_predictive`` does so when it extends a trace.
+        """
+        posterior = self.trace.posterior
+        if posterior is None or "posterior_predictive" not in self.trace.groups:
+            return False
+        stored = posterior[variable.name]
+        shape = BoundModel(self.graph, posterior, self.fitted).values.shape(
+            self.graph.flat(variable)
+        )
+        indexes = self.trace.constant.indexes
+        is_relabelled = any(
+            not index.equals(indexes[dim])
+            for dim, index in stored.indexes.items()
+            if dim in indexes
+        )
+        return is_relabelled or math.prod(shape) * self.trace.n_draws != stored.size
 
     @cached_property
     def is_the_fitted_model(self) -> bool:
@@ -175,10 +227,13 @@ class Provenance:
     def require_same_model(self, contradicted: Collection[Variable]) -> None:
         """Refuse a model that does not give the values that its trace stores."""
         if names := [variable.name for variable in contradicted]:
+            is_extended = "posterior_predictive" in self.trace.groups
             raise ModelError(
                 f"At the trace's own draws and data, the model does not give the stored values of "
                 f"{listing(names)}, so it is not the model that was fitted. Pass that model, or "
                 f"fit this one. If the change is meant, drop {listing(names)} from the posterior."
+                + _OVERWRITTEN
+                * is_extended
             )
 
     def unchecked(self, used: Collection[Variable]) -> list[str]:
@@ -195,3 +250,8 @@ class Provenance:
             f"The trace has no record of {listing(names)}, so it was not checked that the draws "
             "were made for the values that the model holds."
         ]
+
+
+def _is_minibatched(graph: ModelGraph, variable: Variable) -> bool:
+    written = ancestors([graph.model.rvs_to_values[variable]])
+    return any(one.owner and isinstance(one.owner.op, MinibatchOp) for one in written)

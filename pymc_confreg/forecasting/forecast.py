@@ -19,6 +19,7 @@ from pymc_confreg.forecasting.guards import check_boundaries, check_other_terms
 from pymc_confreg.forecasting.hindcast import check_rule
 from pymc_confreg.forecasting.horizon import NextRows
 from pymc_confreg.forecasting.longer import BY_HAND, LongerModel, Rows, refusal
+from pymc_confreg.forecasting.observations import refuse_other_evidence
 from pymc_confreg.forecasting.pairing import Pairing
 from pymc_confreg.forecasting.request import Request
 from pymc_confreg.forecasting.scenario import apply_scenario
@@ -37,8 +38,9 @@ def fitted_past(provenance: Provenance, names: Sequence[str], redrawn: Sequence[
     graph, own, fitted = provenance.graph, provenance.own, provenance.fitted
     is_resized = any(own.values[name].shape != old.shape for name, old in fitted.values.items())
     # After `pm.set_data` to other rows, the trace still has the fitted ones.
-    data = fitted if provenance.is_the_fitted_model and (is_resized or fitted.lengths) else own
-    provenance.require_observations(own)
+    is_moved = is_resized or fitted.lengths or provenance.holds_placeholders
+    data = fitted if provenance.is_the_fitted_model and is_moved else own
+    provenance.require_observations(data if provenance.holds_placeholders else own)
     roots = [graph.model[name] for name in names]
     provenance.require_same_model(
         provenance.contradicted(roots, fitted if provenance.is_the_fitted_model else own)
@@ -57,6 +59,8 @@ def by_steps(
     for dim in longer.growth.dims:
         if dim in bound.data.labels and rows.in_time:
             check_rising(bound.data.labels[dim], dim)
+    fresh = [grown.variable for grown in longer.needed]
+    refuse_other_evidence(bound.graph, names, rows.data, fresh)
     _apply_other_data(longer, rows.data)
     answer = _simulated(
         provenance, longer, lambda dim, at: rows.labels(dim, len(at.old), len(at.new))

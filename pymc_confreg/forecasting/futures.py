@@ -1,6 +1,7 @@
 """The new rows of an array: earlier observations fed back, values given, or a plain pattern."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +68,7 @@ class Futures:
             outcomes = self._scrambled_outcomes
         except EvaluationError:
             return None
-        lags = {j: lag for j in range(table.shape[1]) if (lag := _lag_of(table, j, outcomes))}
+        lags = {j: lag for j in range(table.shape[1]) if (lag := lag_of(table, j, outcomes))}
         if len(lags) < table.shape[1]:
             return None
         self.fed_back |= sources
@@ -134,7 +135,7 @@ class Futures:
         """Find the columns of an array that are earlier observations."""
         lags = {}
         for column in range(table.shape[1]):
-            lag = _lag_of(table, column, self.outcomes)
+            lag = lag_of(table, column, self.outcomes)
             if lag and lag.is_sure and self._feeds_back(variable, table[:, column], lag, is_given):
                 lags[column] = lag
         if lags:
@@ -164,16 +165,14 @@ class Futures:
         self, variable: Variable, table: Array, columns: list[int]
     ) -> None:
         """Refuse columns that were computed from earlier observations outside the model."""
-        stride = 1 + len(columns) // _MOST_COLUMNS_SEARCHED
-        for column in columns[::stride]:
-            for outcome in self.outcomes:
-                if is_made_from(table[:, column], _near(outcome, column)[0], from_lag=1):
-                    raise NoFutureError(
-                        f"{describe(variable, table[:, column])} was computed from earlier "
-                        f"observations of {outcome.variable.name!r}, so its future is not known "
-                        f"beforehand. {_IN_THE_MODEL}",
-                        is_of_data=False,
-                    )
+        if found := feature_of(table, columns, self.outcomes):
+            column, outcome = found
+            raise NoFutureError(
+                f"{describe(variable, table[:, column])} was computed from earlier observations "
+                f"of {outcome.variable.name!r}, so its future is not known beforehand. "
+                f"{_IN_THE_MODEL}",
+                is_of_data=False,
+            )
 
     def _by_pattern(
         self, variable: Variable, table: Array, count: int, times: pd.Index | None
@@ -252,13 +251,26 @@ def _near(outcome: Outcome, column: int) -> tuple[Outcome, int]:
     return replace(outcome, table=outcome.table[:, own : own + 1]), own
 
 
-def _lag_of(table: Array, column: int, outcomes: list[Outcome]) -> Lag | None:
+def lag_of(table: Array, column: int, outcomes: list[Outcome]) -> Lag | None:
+    """Find the earlier observations that a column holds."""
     narrowed = {outcome.variable: (outcome, *_near(outcome, column)) for outcome in outcomes}
     lag = find_lag(table[:, column], [near for _, near, _ in narrowed.values()], column)
     if lag is None:
         return None
     outcome, _, offset = narrowed[lag.outcome.variable]
     return replace(lag, outcome=outcome, column=lag.column + offset)
+
+
+def feature_of(
+    table: Array, columns: Sequence[int], outcomes: list[Outcome]
+) -> tuple[int, Outcome] | None:
+    """Find one of some columns that was computed from earlier observations."""
+    stride = 1 + len(columns) // _MOST_COLUMNS_SEARCHED
+    for column in columns[::stride]:
+        for outcome in outcomes:
+            if is_made_from(table[:, column], _near(outcome, column)[0], from_lag=1):
+                return column, outcome
+    return None
 
 
 def describe(variable: Variable, values: Array) -> str:

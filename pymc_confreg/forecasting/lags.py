@@ -1,6 +1,7 @@
 """Arrays that hold earlier observations. Their future is what the forecast itself draws."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -32,6 +33,18 @@ class Outcome:
     table: Array
     is_scrambled: bool = False
 
+    @cached_property
+    def levels(self) -> Array:
+        """The distinct observations, in order."""
+        return np.unique(self.table)
+
+    def holds(self, value: float) -> bool:
+        """Tell whether any observation equals a value."""
+        above = np.searchsorted(self.levels, value)
+        return bool(
+            _equal(self.levels[max(above - 1, 0) : above + 1], np.array(value, float)).any()
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Lag:
@@ -59,7 +72,8 @@ def find_lag(values: Array, outcomes: list[Outcome], column: int) -> Lag | None:
 
     Of several outcomes' columns that are alike, the one numbered ``column`` is taken.
     """
-    lags = [lag for outcome in outcomes for lag in _shifts(values.astype(float), outcome)]
+    possible = [outcome for outcome in outcomes if outcome.holds(values[-1])]
+    lags = [lag for outcome in possible for lag in _shifts(values.astype(float), outcome)]
     sure = [lag for lag in lags if lag.is_sure]
     found = sure or lags
     if len({lag.steps for lag in found}) != 1:
@@ -101,7 +115,7 @@ def is_made_from(values: Array, outcome: Outcome, from_lag: int) -> bool:
 
     This finds rearrangements, rising or falling functions of one lag, and sums of recent ones.
     """
-    values = values.astype(float)[-_ROWS_COMPARED:]
+    values = values[-_ROWS_COMPARED:].astype(float)
     distinct = np.unique(values[np.isfinite(values)])
     if len(distinct) < _FEWEST_DISTINCT:
         return False

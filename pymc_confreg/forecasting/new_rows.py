@@ -11,12 +11,14 @@ import pandas as pd
 from pytensor.graph.basic import Variable
 
 from pymc_confreg.binding.bound import BoundModel
-from pymc_confreg.binding.data import ModelData, given_labels, replaced_data
+from pymc_confreg.binding.data import ModelData, given_labels, replaced_data, same
+from pymc_confreg.binding.graph import is_set_by_do
 from pymc_confreg.binding.provenance import Provenance
 from pymc_confreg.errors import ModelError
 from pymc_confreg.forecasting.answer import TIME
 from pymc_confreg.forecasting.axes import time_axis_of
 from pymc_confreg.forecasting.growth import Axis, Growth, Ties
+from pymc_confreg.forecasting.horizon import NextRows
 from pymc_confreg.forecasting.request import Request
 from pymc_confreg.forecasting.ties import axes_of
 from pymc_confreg.layout.calendar import are_later, follows
@@ -101,10 +103,12 @@ class NewRows:
         """Find the data that has changed, to judge by the Deterministics in the trace."""
         provenance, graph = self.provenance, self.graph
         roots = [graph.model[name] for name in self.names]
-        unrecorded = set()
+        unrecorded = set(provenance.resized_unrecorded)
         for variable in provenance.contradicted(roots, self.fitted.data):
             data = graph.sources([graph.flat(variable)]) & graph.data
             lost = {one for one in data if one.name not in provenance.recorded}
+            if not lost and provenance.is_overwritten(variable):
+                lost = data
             if not lost and provenance.is_the_fitted_model:
                 provenance.require_same_model([variable])
             unrecorded |= lost
@@ -182,10 +186,21 @@ class NewRows:
         given = given_labels(self.graph, self.given, self.request.coords).get(self.dim)
         if given is None and self.dim in self.provenance.fitted.lengths:
             given = self.provenance.own.labels.get(self.dim)
-        # Rows that are merely numbered afresh are not the first fitted rows.
         if given is None or given.equals(self.old_labels):
             return given
-        return None if given.equals(pd.RangeIndex(len(given))) else given
+        # Rows that are merely numbered afresh are not the first fitted rows.
+        is_numbering = given.equals(pd.RangeIndex(len(given)))
+        is_extended = given[: len(self.old_labels)].equals(self.old_labels)
+        return None if is_numbering and not (is_extended and self.begins_with_fitted) else given
+
+    @cached_property
+    def begins_with_fitted(self) -> bool:
+        """Whether all data along the rows has its fitted values first, and then more."""
+        for name, values in self.along_rows.items():
+            past = self.fitted.data.values[name]
+            if values.size <= past.size or not same(values[tuple(map(slice, past.shape))], past):
+                return False
+        return True
 
     @cached_property
     def reading(self) -> Reading:
@@ -196,7 +211,9 @@ class NewRows:
         if new is not None and new.equals(old):
             return Reading.OLD
         if new is None:
-            return Reading.UNKNOWN
+            is_intervention = self.changed and all(map(is_set_by_do, self.changed))
+            is_what_if = is_intervention and not (self.given or self.resized)
+            return Reading.OLD if is_what_if else Reading.UNKNOWN
         is_old = positions(new, old.unique(), self.dim) >= 0
         if is_old.any():
             return Reading.OLD if is_old.all() else Reading.MIXED
@@ -222,6 +239,35 @@ class NewRows:
             if variable.name not in self.data.stale
             and (variable in self.changed or variable.name in self.given)
         }
+
+    @property
+    def unfitted_count(self) -> int:
+        """The number of rows, less those that are fitted ones over again."""
+        if self.labels is not None:
+            return int((positions(self.labels, self.old_labels.unique(), self.dim) < 0).sum())
+        is_extended = bool(self.along_rows) and self.begins_with_fitted
+        return self.count - len(self.old_labels) * is_extended
+
+    @property
+    def extends_fitted(self) -> bool:
+        """Whether the rows are all the fitted ones, and then those that follow them."""
+        old, labels = self.old_labels, self.labels
+        if labels is None or not labels[: len(old)].equals(old):
+            return False
+        later = labels[len(old) :]
+        return not are_later(old, later) or follows(old, later)
+
+    def as_next(self, in_time: bool) -> NextRows:
+        """Read the rows as the next ones. Other data that has changed is a scenario."""
+        others = {v.name: self.data.values[v.name] for v in self.changed - self.growth.variables}
+        left_over = {variable.name for variable in self.graph.outcome_data()} - self.given.keys()
+        data = {
+            name: values
+            for name, values in (self.along_rows | others).items()
+            if name not in left_over
+        }
+        coords = {} if self.labels is None else {self.dim: self.labels}
+        return NextRows(self.fitted, self.count, data, coords, in_time)
 
     def overlaid(self) -> ModelData:
         """Return the fitted data, with the new values in the old rows that they are labelled as."""

@@ -1,7 +1,6 @@
 """A call without ``steps``: decide what its rows are, and simulate the model at them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,14 +12,13 @@ from pymc_confreg.binding.bound import BoundModel
 from pymc_confreg.binding.data import ModelData
 from pymc_confreg.binding.provenance import Provenance
 from pymc_confreg.compilation.comparing import disagreement
-from pymc_confreg.compilation.reference import Reference
-from pymc_confreg.errors import ConfregError, ModelError, listing
+from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.forecasting.answer import TIME, Answer, output_dims
-from pymc_confreg.forecasting.checks import check_past
 from pymc_confreg.forecasting.forecast import by_steps
 from pymc_confreg.forecasting.guards import check_boundaries, check_other_terms
-from pymc_confreg.forecasting.horizon import NextRows
+from pymc_confreg.forecasting.memory import Memory
 from pymc_confreg.forecasting.new_rows import NewRows, Reading
+from pymc_confreg.forecasting.observations import refuse_other_evidence
 from pymc_confreg.forecasting.request import Request
 from pymc_confreg.forecasting.sources import (
     refuse_potentials,
@@ -28,9 +26,13 @@ from pymc_confreg.forecasting.sources import (
     refuse_stale_draws,
     require_draws,
 )
-from pymc_confreg.forecasting.statistics import SCALES, Statistic, find_statistics, kept_note
-from pymc_confreg.forecasting.stretching import Stretching
-from pymc_confreg.forecasting.suspects import longer_model
+from pymc_confreg.forecasting.statistics import (
+    SCALES,
+    Statistic,
+    find_lengths,
+    find_statistics,
+    kept_note,
+)
 from pymc_confreg.layout.cells import output
 
 
@@ -45,67 +47,63 @@ def predict(provenance: Provenance, names: Sequence[str], request: Request) -> A
     reading = rows.reading
     if reading == Reading.OLD:
         return _what_if(rows, statistics)
-    has_memory = _has_memory(rows, statistics)
-    if reading == Reading.NEXT and (has_memory or rows.effects):
+    memory = Memory(rows, _statistics(rows))
+    has_other_groups = bool(rows.relabelled - set(rows.growth.dims))
+    if reading == Reading.NEXT and (memory.exists or (rows.effects and not has_other_groups)):
         return _forecast(rows)
-    if reading == Reading.UNKNOWN and (has_memory or rows.effects):
-        raise _either_way(rows)
-    if reading == Reading.LATER and has_memory:
-        raise ModelError(
-            f"The new labels of {rows.dim!r} begin after a gap, but the model carries its past "
-            "over. Pass the rows in between too."
-        )
-    if reading == Reading.MIXED:
-        if has_memory and _feeds_back(rows):
-            raise _either_way(rows)
-        return _at_rows(rows, rows.data, statistics)
-    if has_memory and rows.effects:
-        raise _either_way(rows)
-    return _at_rows(rows, rows.data, statistics, rows.effects)
+    if not _stands_alone(rows, memory):
+        _refuse_doubtful(rows, statistics, _bound(rows, rows.data, statistics, rows.effects))
+        raise _after_a_gap(rows) if reading == Reading.LATER else _either_way(rows)
+    return _at_rows(rows, rows.data, statistics, () if reading == Reading.MIXED else rows.effects)
+
+
+def _stands_alone(rows: NewRows, memory: Memory) -> bool:
+    """Tell whether rows that are not the next ones can be simulated without the fitted ones."""
+    if rows.effects and rows.reading in (Reading.UNKNOWN, Reading.MIXED):
+        return False
+    is_restarted = set(rows.names) <= set(rows.request.sample_vars) and not rows.effects
+    if is_restarted or not memory.exists:
+        return True
+    return rows.extends_fitted and not (memory.has_lags or memory.has_arrays)
+
+
+def _after_a_gap(rows: NewRows) -> ModelError:
+    return ModelError(
+        f"The new labels of {rows.dim!r} leave a gap, or are spaced otherwise than the fitted ones, "
+        "but the model carries its past over. Pass the rows in between too, or "
+        f"steps={rows.count} if each row is one step."
+    )
 
 
 def _either_way(rows: NewRows) -> ModelError:
     effects = [variable.name for variable in rows.effects]
-    if effects:
-        changed = listing(sorted(variable.name for variable in rows.changed))
-        cause = (
-            f"The draws of {listing(effects)} were made for other values of {changed}, row by row"
-        )
-        cause = (
-            cause
-            if rows.changed
-            else f"The draws of {listing(effects)} were made for other observations"
-        )
-        otherwise = f"sample_vars={effects}"
-    else:
+    changed = sorted(variable.name for variable in rows.changed)
+    if not effects:
         cause = "The model carries something over from row to row"
-        otherwise = "labels that are neither"
+    elif changed:
+        cause = f"The draws of {listing(effects)} were made for other values of {listing(changed)}"
+    else:
+        cause = f"The draws of {listing(effects)} were made for other observations"
     count = len(rows.old_labels)
     fitted = "<the fitted labels>" if rows.dim in rows.fitted.data.labels else f"range({count})"
     return ModelError(
         f"{cause}, so it matters which rows these are. For the rows that follow the fitted ones, "
-        f"pass steps={rows.count} with their data. For a what-if on the fitted rows, pass "
-        f"coords={{{rows.dim!r}: {fitted}}}. For unrelated rows, pass {otherwise}."
+        f"pass steps={rows.unfitted_count} with their data. For a what-if on the fitted rows, pass "
+        f"coords={{{rows.dim!r}: {fitted}}}. For unrelated rows, which start afresh, pass "
+        f"sample_vars={[*effects, *rows.names]}."
     )
-
-
-def _next_rows(rows: NewRows, in_time: bool) -> NextRows:
-    """Read the new rows as the next ones. Other data that has changed is a scenario."""
-    others = {v.name: rows.data.values[v.name] for v in rows.changed - rows.growth.variables}
-    coords = {} if rows.labels is None else {rows.dim: rows.labels}
-    data = rows.along_rows | others
-    outcomes = {variable.name for variable in rows.graph.outcome_data()}
-    data = {
-        name: values for name, values in data.items() if name in rows.given or name not in outcomes
-    }
-    return NextRows(rows.fitted, rows.count, data, coords, in_time)
 
 
 def _forecast(rows: NewRows, in_time: bool = True) -> Answer:
     rows.provenance.require_observations(rows.fitted.data)
     _require_records(rows, rows.unrecorded)
+    if groups := sorted(rows.relabelled - set(rows.growth.dims)):
+        raise ModelError(
+            f"The model carries each series' past over, so {listing(groups)} must keep the fitted "
+            "labels, in their order. Pass data for all of them; with steps=, coords then selects some."
+        )
     time_dim = rows.dim if rows.growth.dims else None
-    return by_steps(rows.provenance, _next_rows(rows, in_time), rows.names, time_dim)
+    return by_steps(rows.provenance, rows.as_next(in_time), rows.names, time_dim)
 
 
 def _require_records(rows: NewRows, needed: set[Variable]) -> None:
@@ -127,61 +125,6 @@ def _moves_a_gaussian_process(rows: NewRows) -> bool:
         return False
     is_observed = any(one in rows.growth.variables for one in rows.graph.observed)
     return bool(rows.effects) or (is_observed and not rows.request.sample_vars)
-
-
-def _stretched(rows: NewRows) -> Stretching | None:
-    """Build the model that a forecast of these rows would use; None if there is no such model."""
-    next_rows = _next_rows(rows, in_time=False)
-    names = [name for name in rows.names if rows.graph.root(name) in rows.growth.variables]
-    names = names or [v.name for v in rows.graph.model.observed_RVs if v in rows.growth.variables]
-    try:
-        horizon = next_rows.horizon(rows.ties, names, rows.dim)
-        longer = longer_model(rows.fitted, rows.ties, replace(horizon, trusts_operations=True))
-        if not any(longer.open_gaps()):
-            check_past(longer, longer.values)
-    except ConfregError:
-        return None
-    return longer
-
-
-def _feeds_back(rows: NewRows) -> bool:
-    longer = _stretched(rows)
-    return longer is not None and bool(longer.futures.fed_back)
-
-
-def _has_memory(rows: NewRows, statistics: Sequence[Statistic]) -> bool:
-    """Tell whether the rows would come out otherwise if they followed the fitted ones."""
-    growth, ties = rows.growth, rows.ties
-    if rows.effects:
-        return growth.meets(ties.recurrent | ties.shifted | ties.joint)
-    longer = _stretched(rows)
-    if longer is None:
-        return False
-    if gaps := [gap for _, gap in longer.open_gaps()]:
-        # Data that was not replaced belongs to the old rows, unless the labels say otherwise.
-        return rows.reading != Reading.UNKNOWN or not any(gap.is_of_data for gap in gaps)
-    has_series = any(rows.graph.series_axis(variable) is not None for variable in longer.grown)
-    if longer.futures.fed_back or has_series or growth.meets(ties.joint):
-        return True
-    has_arrays = any(v.owner is None and v not in rows.graph.data for v in growth.variables)
-    if not (has_arrays or growth.meets(ties.recurrent | ties.shifted | ties.counted)):
-        return False
-    sums = [one for one in _statistics(rows) if not one.is_of_data]
-    given = {one.variable: rows.fitted.values(one.variable) for one in sums}
-    alone = _bound(rows, rows.data, statistics, ()).values
-    alone = Reference(alone.point, given)
-    for _, formula in longer.formulas:
-        for parameter in longer.parameters(formula):
-            fitted, axes = longer.twins[parameter], longer.growing_axes(parameter)
-            if len(axes) != 1 or any(longer.read_by(parameter)):
-                continue
-            after = np.take(longer.values(parameter), axes[0].new, axes[0].axis)
-            try:
-                if disagreement(alone(fitted), after, [fitted], rows.graph.leaves):
-                    return True
-            except ModelError:
-                return rows.reading != Reading.UNKNOWN
-    return False
 
 
 def _what_if(rows: NewRows, statistics: Sequence[Statistic]) -> Answer:
@@ -229,6 +172,14 @@ def _refuse_doubtful(rows: NewRows, statistics: Sequence[Statistic], bound: Boun
                 "ones. Compute it in NumPy: as a fixed number to keep it, or in a pm.Data of its "
                 "own to replace it. The trace stays valid."
             )
+    inside = [one.variable for one in _statistics(rows)]
+    for length in find_lengths(graph, rows.formulas, inside) if rows.resized else ():
+        if not np.array_equal(bound.values(length), rows.fitted.values(length)):
+            raise ModelError(
+                "The model computes with its number of rows, which could mean the fitted rows or "
+                "the new ones. Write it as a fixed number to keep it, or in a pm.Data of its own "
+                "to replace it. The trace stays valid."
+            )
 
 
 def _bound(
@@ -264,6 +215,9 @@ def _at_rows(
         refuse_restarts(bound, values)
     refuse_stale_draws(bound, values, [*rows.changed, *provenance.interventions], bound.fixed)
     refuse_potentials(bound, values)
+    changed = {variable.name for variable in rows.changed} - data.stale.keys()
+    replaced = {name: data.values[name] for name in changed}
+    refuse_other_evidence(graph, rows.names, replaced, {*bound.drawn(values), *rows.effects})
     read = graph.upstream(rows.formulas)
     if rows.changed:
         check_boundaries(graph, [(one, one) for one in read], rows.fitted.values, bound.values)

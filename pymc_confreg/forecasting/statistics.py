@@ -8,7 +8,7 @@ from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import walk
 from pytensor.scalar import basic as scalar
-from pytensor.tensor.elemwise import CAReduce, DimShuffle
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Max, Min, Sum
 
 from pymc_confreg.binding.graph import ModelGraph
@@ -59,6 +59,31 @@ def find_statistics(
 
     list(walk(roots, inputs))
     return found
+
+
+def find_lengths(
+    graph: ModelGraph, roots: Sequence[Variable], skipped: Collection[Variable]
+) -> list[Variable]:
+    """List the lengths that enter arithmetic, as in ``t / t.shape[0]``, outside ``skipped``."""
+
+    def inputs(variable: Variable) -> list[Variable]:
+        if variable in graph.leaves or variable.owner is None:
+            return []
+        if variable in skipped:
+            return [] if graph.is_computed_from_data(variable) else [_total_behind(variable)[0]]
+        return value_inputs(variable.owner)
+
+    def is_length(variable: Variable) -> bool:
+        is_single = _kind_of(variable) == "i" and all(variable.type.broadcastable)
+        return is_single and not graph.sources([variable])
+
+    floats = [variable for variable in walk(roots, inputs) if _kind_of(variable) == "f"]
+    arithmetic = [one for one in floats if one.owner and isinstance(one.owner.op, Elemwise)]
+    return [source for one in arithmetic for source in inputs(one) if is_length(source)]
+
+
+def _kind_of(variable: Variable) -> str:
+    return np.dtype(getattr(variable.type, "dtype", object)).kind
 
 
 def kept_note(statistics: Sequence[Statistic]) -> list[str]:

@@ -41,14 +41,15 @@ def _are_comparable(past: pd.Index, new: pd.Index) -> bool:
 
 
 def follows(past: pd.Index, new: pd.Index) -> bool:
-    """Tell whether later labels leave no wider gap than the past ones would lead one to expect."""
-    past, new = as_times(past), as_times(new)
-    expected = next_labels(past, 1)
-    if expected is not None and positions(new[:1], expected, "time")[0] == 0:
+    """Tell whether later labels go on from the past ones, and are spaced as those are."""
+    past, new = as_times(past), as_times(new).unique()
+    expected = next_labels(past, len(new))
+    if expected is not None and (positions(new, expected, "time") == np.arange(len(new))).all():
         return True
-    times = past.unique().sort_values().append(new[:1])
+    times = past.unique().sort_values().append(new)
     gaps = np.diff(times.to_numpy() if times.dtype.kind in "iuf" else times.asi8)
-    return len(gaps) == 1 or gaps[-1] <= gaps[:-1].max()
+    seen, coming = gaps[: -len(new)], gaps[-len(new) :]
+    return not len(seen) or bool(seen.min() <= coming.min() and coming.max() <= seen.max())
 
 
 def check_following(past: pd.Index, new: pd.Index, dim: str) -> None:

@@ -85,7 +85,7 @@ def test_no_looser_pattern_continues(kind):
         cr.from_pymc(SLOPE, regression(LOOSER[kind]), steps=K)
 
 
-@pytest.mark.parametrize("field", ["dayofyear", "day", "month"])
+@pytest.mark.parametrize("field", ["day_of_year", "day", "month"])
 def test_a_calendar_field_that_only_looks_like_a_line(field):
     dates = pd.date_range("2023-12-06", periods=T + K)
     model = regression(getattr(dates, field).to_numpy(), labels=dates)
@@ -94,7 +94,7 @@ def test_a_calendar_field_that_only_looks_like_a_line(field):
 
 
 def test_a_calendar_field_whose_future_is_the_line():
-    model = regression(DATES.dayofyear.to_numpy(), labels=DATES)
+    model = regression(DATES.day_of_year.to_numpy(), labels=DATES)
     assert_all_equal(simulate(SLOPE, model, steps=K), 2 * (TIME[T:] + 1))
 
 
@@ -128,7 +128,7 @@ def test_future_with_changepoints_and_fourier_terms():
     def features(n):
         t = np.arange(n) / T
         hinges = np.maximum(t[:, None] - [0.0, 0.3, 0.6], 0)
-        angles = 2 * np.pi * np.outer(DATES.dayofyear[:n], [1, 2]) / 365.25
+        angles = 2 * np.pi * np.outer(DATES.day_of_year[:n], [1, 2]) / 365.25
         return hinges, np.hstack([np.sin(angles), np.cos(angles)])
 
     def build(n):
