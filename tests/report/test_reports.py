@@ -105,7 +105,7 @@ def test_failed_write_leaves_the_file_whole(tmp_path, monkeypatch):
 
 
 def test_format_1_opens():
-    result = cr.load(Path(__file__).parent / "data" / "format_1.nc")
+    result = cr.load(Path(__file__).parents[1] / "data" / "format_1.nc")
     assert (result.delta, result.certificate.seed, str(result.lower.indexes["time"][0])) == (
         0.1,
         1,
@@ -173,7 +173,7 @@ def test_demo(tmp_path, capsys):
 
 
 def test_a_saved_result_is_no_trace(capsys):
-    assert cli.main(["band", str(Path(__file__).parent / "data" / "format_1.nc")]) == 2
+    assert cli.main(["band", str(Path(__file__).parents[1] / "data" / "format_1.nc")]) == 2
     assert "no trace" in capsys.readouterr().err
 
 
