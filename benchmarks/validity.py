@@ -1,11 +1,12 @@
 """How often certificates overclaim, where the true coverage is known. Run: python -m benchmarks.validity
 
-The true posterior is θ ~ N(0, 1), and the chains are AR(1) processes with that law. A trajectory is
+The true posterior is θ ~ N(0, 1), and by default the chains are AR(1) processes with that law. A trajectory is
 θ times a ramp plus independent noise, so the coverage of a band is a one-dimensional integral.
 """
 
 import argparse
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,39 @@ DIVERGES_ABOVE = special.ndtri(0.98)
 QUIET = {"cores": 1, "progressbar": False}
 
 
+def autoregressive(rng, shape, rho):
+    shocks = rng.normal(size=shape)
+    shocks[:, 1:] *= np.sqrt(1 - rho**2)
+    return signal.lfilter([1], [1, -rho], shocks)
+
+
+def resampled(rng, shape, rho, distinct=300):
+    """Draw from a few particles with equal weights, as the last stage of SMC does."""
+    return rng.choice(rng.normal(size=distinct), shape)
+
+
+def importance_resampled(rng, shape, rho):
+    """Draw from 1,000 points of a wider proposal by their weights, as Pathfinder does."""
+    points = rng.normal(0.5, 2, 1000)
+    weights = np.exp((points - 0.5) ** 2 / 8 - points**2 / 2)
+    return rng.choice(points, shape, p=weights / weights.sum())
+
+
+def duplicated(rng, shape, rho):
+    """Give all chains one seed."""
+    return np.tile(autoregressive(rng, (1, shape[1]), rho), (shape[0], 1))
+
+
+def metropolis(rng, shape, rho, scale=2.4):
+    """Run random-walk Metropolis, which repeats its draw at each rejection."""
+    theta, now = np.empty(shape), rng.normal(size=shape[0])
+    steps, thresholds = scale * rng.normal(size=shape), 2 * rng.exponential(size=shape)
+    for i in range(shape[1]):
+        proposal = now + steps[:, i]
+        theta[:, i] = now = np.where(proposal**2 - now**2 < thresholds[:, i], proposal, now)
+    return theta
+
+
 @dataclass(frozen=True)
 class Chains:
     """A posterior scenario."""
@@ -33,6 +67,7 @@ class Chains:
     ties: bool = False
     diverging: bool = False
     fixed: bool = False
+    sampler: Callable = autoregressive
 
     def trajectories(self, theta, rng):
         """Simulate one trajectory for each θ."""
@@ -56,9 +91,7 @@ class Chains:
     def __call__(self, seed):
         """Return the true miss rate and the certified one."""
         rng = np.random.default_rng(seed)
-        shocks = rng.normal(size=(self.chains, self.draws))
-        shocks[:, 1:] *= np.sqrt(1 - self.rho**2)
-        theta = signal.lfilter([1], [1, -self.rho], shocks)
+        theta = self.sampler(rng, (self.chains, self.draws), self.rho)
         posterior = xr.Dataset({"theta": (("chain", "draw"), theta)})
         if self.stored:
             stored = xr.Dataset({"y": (("chain", "draw", "time"), self.trajectories(theta, rng))})
@@ -95,6 +128,35 @@ def shape_scenario(shape, seed):
     return 1 - float(result.contains(reference()).mean()), result.delta
 
 
+def normal_miss_rate(result):
+    """Return the probability that independent standard normals leave a band."""
+    return 1 - np.prod(
+        special.ndtr(result.upper["y"].values) - special.ndtr(result.lower["y"].values)
+    )
+
+
+def ten_normals(seed):
+    """Take the draw itself as the path, so that a region can overfit the draws that shape it."""
+    rng = np.random.default_rng(seed)
+    draws = rng.normal(size=(300, 10))[rng.integers(300, size=(4, 1000))]
+    posterior = xr.Dataset({"x": (("chain", "draw", "time"), draws)})
+    simulator = cr.from_function(posterior, lambda p, rng, size: p["x"])
+    result = cr.confidence_region(simulator, random_seed=seed, **QUIET)
+    return normal_miss_rate(result), result.delta
+
+
+@functools.cache
+def too_narrow():
+    simulator = cr.from_function(None, lambda p, rng, size: rng.normal(0, 0.5, (size, 10)))
+    return cr.confidence_region(simulator, random_seed=0, **QUIET)
+
+
+def repeated_real_paths(seed):
+    rng = np.random.default_rng(seed)
+    result = cr.recalibrate(too_narrow(), rng.normal(size=(200, 10))[rng.integers(200, size=2000)])
+    return normal_miss_rate(result), result.delta
+
+
 SCENARIOS = {
     "4 chains, independent, noisy": Chains(),
     "4 chains, independent, deterministic": Chains(noise=0),
@@ -111,6 +173,17 @@ SCENARIOS = {
     "2% diverging, ESS 700": Chains(rho=0.7, diverging=True),
     "fixed band, ESS 400, deterministic": Chains(rho=0.82, noise=0, fixed=True),
     "fixed band, ESS 1,300, noisy": Chains(rho=0.5, fixed=True),
+    "300 draws resampled, deterministic": Chains(noise=0, sampler=resampled),
+    "300 draws resampled, noisy": Chains(sampler=resampled),
+    "300 draws resampled, stored paths": Chains(noise=0.2, stored=True, sampler=resampled),
+    "300 draws resampled, fixed band": Chains(noise=0, fixed=True, sampler=resampled),
+    "300 draws of ten normals resampled": ten_normals,
+    "importance resampled, deterministic": Chains(noise=0, sampler=importance_resampled),
+    "4 equal chains, independent": Chains(noise=0, sampler=duplicated),
+    "4 equal chains, ESS 330, little noise": Chains(rho=0.5, noise=0.2, sampler=duplicated),
+    "Metropolis, deterministic": Chains(noise=0, sampler=metropolis),
+    "Metropolis, 2 chains, noisy": Chains(2, 2000, sampler=metropolis),
+    "recalibrated on 200 paths resampled": repeated_real_paths,
     **{
         f"shape {shape}": functools.partial(shape_scenario, shape)
         for shape in (

@@ -10,6 +10,7 @@ import xarray as xr
 
 from pymc_confreg import diagnostics
 from pymc_confreg.arrays import Array
+from pymc_confreg.repeats import Repeats
 from pymc_confreg.trace import SAMPLE_DIMS
 
 
@@ -29,6 +30,8 @@ class Draws:
         Whether the draws are known to be independent.
     identity : mapping of str to ndarray
         Values by which a draw is recognised in another call, if not ``values``.
+    trace_repeats : Repeats, optional
+        Which draws are copies, by the whole trace. By default ``identity`` or ``values`` tells.
 
     Examples
     --------
@@ -43,6 +46,7 @@ class Draws:
     stored: bool = False
     independent: bool = False
     identity: Mapping[str, Array] = field(default_factory=dict, repr=False)
+    trace_repeats: Repeats | None = field(default=None, repr=False)
 
     @classmethod
     def from_dataset(cls, posterior: xr.Dataset) -> "Draws":
@@ -54,6 +58,12 @@ class Draws:
     def grid(self) -> Array:
         """The number of each draw, shaped (chain, draw)."""
         return np.arange(len(self.chain) * len(self.draw)).reshape(len(self.chain), -1)
+
+    @cached_property
+    def repeats(self) -> Repeats:
+        """Which draws are copies of one another."""
+        values = sorted((self.identity or self.values).values(), key=np.size)
+        return self.trace_repeats or Repeats.of(values, self.grid, are_paths=self.stored)
 
     @cached_property
     def exact(self) -> bool:
@@ -112,6 +122,13 @@ class Draws:
                         table[:, varying[start : start + 64]].T[:, grid], dtype=float
                     ),
                 )
+
+
+def repeats_in(posterior: xr.Dataset) -> Repeats:
+    """Find the copies among the draws of a trace."""
+    variables = sorted(posterior.data_vars.values(), key=lambda variable: variable.size)
+    grid = np.arange(posterior.sizes["chain"] * posterior.sizes["draw"])
+    return Repeats.of(map(flat_draws, variables), grid.reshape(posterior.sizes["chain"], -1))
 
 
 def _repeated(now: Array, before: Array) -> Array:

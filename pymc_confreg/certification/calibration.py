@@ -1,14 +1,13 @@
 """From scores to the threshold that certifies a level. Every shape is calibrated here, once, with no retry."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from pymc_confreg import bounds
 from pymc_confreg.arrays import Array
 from pymc_confreg.certification.evidence import Evidence
-from pymc_confreg.certification.study import Tally
+from pymc_confreg.certification.tallies import Figures, Tally
 from pymc_confreg.errors import NotCertifiableError
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.regions.protocol import Region
@@ -53,26 +52,21 @@ def calibrate(
     evidence: Evidence,
     delta: float,
     confidence: float,
-    total_draws: int,
-    least: Any = -np.inf,
-) -> tuple[Array, dict[str, Any]]:
+    least: Array | float = -np.inf,
+) -> tuple[Array, Figures]:
     """Return each group's threshold, no lower than ``least``, and the certificate's figures."""
     n, joint = tally.n, scores.parts.max(axis=0)
-    falling, groups = -np.sort(-joint, axis=1), np.arange(len(joint))
-    worth = np.full(len(joint), float(n))
-    if evidence.ess is not None:
-        group, kept = np.nonzero(joint > falling[:, int(delta * n), None])
-        n_draws = evidence.grid.size
-        misses = np.bincount(
-            group * n_draws + scores.numbers[group, kept] % n_draws, minlength=len(joint) * n_draws
-        )
-        by_misses, _ = evidence.sizes(misses.reshape(-1, n_draws) * n_draws / n, n)
-        worth = evidence.calibration_size(by_misses, delta, confidence)
-    evidence.require(worth.min(), n, delta, confidence, total_draws)
-    allowed = np.floor(
-        bounds.allowed_misses(worth, delta, confidence).clip(min=0) * (n / worth)
-    ).astype(int)
-    threshold = np.maximum(falling[groups, np.minimum(allowed, falling.shape[1] - 1)], least)
+    falling = -np.sort(-joint, axis=1)
+    # The worth is judged by the misses at the level itself.
+    group, kept = np.nonzero(joint > falling[:, int(delta * n), None])
+    misses = np.zeros((len(joint), evidence.n_units), dtype=int)
+    np.add.at(misses, (group, scores.numbers[group, kept] % evidence.n_units), 1)
+    worth = evidence.calibration_worth(misses, delta, confidence)
+    evidence.require(worth.min(), delta, confidence)
+    allowed_of_worth = bounds.allowed_misses(worth, delta, confidence).clip(min=0)
+    allowed = np.floor(allowed_of_worth * (n / worth)).astype(int)
+    places = np.minimum(allowed, falling.shape[1] - 1)
+    threshold = np.maximum(falling[np.arange(len(joint)), places], least)
     if (threshold == np.inf).any():
         raise NotCertifiableError(
             f"Too many trajectories can be in no region: {tally.nonfinite / n:.1%} have NaN or "
@@ -81,10 +75,5 @@ def calibrate(
             "dynamics."
         )
     missed = np.concatenate([scores.parts, joint[None]]) > threshold[:, None]
-    # A variable's own δ is the joint one: the threshold was chosen on these scores, so they can
-    # prove no more.
-    return threshold, {
-        "delta": delta,
-        "misses": missed.sum(axis=2).ravel(),
-        "n_effective": np.tile(worth, len(missed)),
-    }
+    # A variable's own δ is the joint one: these scores chose the threshold, so they prove no more.
+    return threshold, Figures(missed.sum(axis=2).ravel(), np.tile(worth, len(missed)), delta)

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_confreg import bounds
+from pymc_confreg.certification.real import real_evidence
 from pymc_confreg.errors import ConfregError, check_probability
 from pymc_confreg.results.certificate import percent
 from pymc_confreg.results.result import CertifiedRegion
@@ -24,7 +25,7 @@ class Check:
     inside : DataArray
         Whether each real trajectory stayed inside.
     n_effective : float
-        Their number, divided by the most that share a time point.
+        Their number, divided by the most that share a time point, and less for any that repeat.
     claimed : float
         The lowest certified probability among the regions.
     interval : (float, float)
@@ -96,7 +97,8 @@ def check(
             "DataArray."
         )
     for result in several:
-        if np.isnan(result.region.read_real(paths)[0]).any():
+        values = result.region.read_real(paths)[0]
+        if np.isnan(values).any():
             raise ConfregError(
                 "The real trajectories have gaps, which would count as misses. Leave out those "
                 "windows."
@@ -111,7 +113,9 @@ def check(
         )
     # The windows fall into `overlap` sets of disjoint ones. Bentkus's inequality bounds the mean of
     # such sets by the binomial tail of one, at the cost of a factor e.
-    level, n = 1 - (risk if overlap == 1 else risk / math.e), inside.size / overlap
+    level = 1 - (risk if overlap == 1 else risk / math.e)
+    evidence = real_evidence(several[-1].region.layout, values)
+    n = inside.size / overlap * evidence.most / evidence.n
     share = float(inside.mean())
     interval = 1 - bounds.delta(share * n, n, level), bounds.delta((1 - share) * n, n, level)
     return Check(

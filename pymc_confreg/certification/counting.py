@@ -10,18 +10,25 @@ import numpy as np
 
 from pymc_confreg import bounds
 from pymc_confreg.arrays import Array, as_names
-from pymc_confreg.certification.evidence import Evidence, all_draws
-from pymc_confreg.certification.study import Study, Tally, by_part_and_jointly, chosen_layout
-from pymc_confreg.engine.batches import Batch
+from pymc_confreg.certification.plan import Plan, Study, chosen_layout
+from pymc_confreg.certification.tallies import Figures, Tally, by_part_and_jointly, preview
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, check_choice, check_probability, listing
-from pymc_confreg.regions.questions import Band, Constraint, Verdicts
+from pymc_confreg.regions.bands import pointwise
+from pymc_confreg.regions.protocol import Region
+from pymc_confreg.regions.questions import Band, Constraint
 from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.result import CertifiedRegion
-from pymc_confreg.seeds import Purpose, read_seed
+from pymc_confreg.seeds import read_seed
 from pymc_confreg.simulators.protocol import Simulator
+
+# The level that sizes a run and its pointwise band, where none is to be decided.
+USUAL_PROB = 0.95
+# A sequential run may by default take so many misses at its level, and at least so many paths.
+_BUDGET_MISSES, _BUDGET_PATHS = 200, 1_000_000
+_PREVIEW_PATHS = 4000
 
 
 def certify(
@@ -79,73 +86,67 @@ def certify(
     confidence = check_probability("confidence", confidence)
     method = check_choice("method", method, bounds.METHODS)
     prob = None if prob is None else check_probability("prob", prob)
-    delta = miss_probability(prob or 0.95)
+    delta = miss_probability(prob or USUAL_PROB)
     fitted = fit_question(simulator, region, var_names, by, support)
     layout = fitted.layout
-    study = Study(
-        simulator,
-        layout,
-        fitted.support,
-        read_seed(random_seed),
-        Runner(cores, executor, progressbar),
-    )
-
-    evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
-    is_sequential = (
-        prob is not None
-        and evidence.ess is None
-        and not evidence.stored
-        and method == "clopper-pearson"
-    )
+    runner = Runner(cores, executor, progressbar)
+    study = Study(simulator, layout, fitted.support, read_seed(random_seed), runner)
+    may_stop = prob is not None and method == "clopper-pearson"
+    budget = max(_BUDGET_PATHS, math.ceil(_BUDGET_MISSES / delta)) if may_stop else None
+    plan = study.counting(given, n_samples, delta, fitted.evidence, budget)
+    evidence = plan.evidence
+    is_sequential = may_stop and evidence.is_unlimited
     if max_seconds is not None and not (is_sequential and max_seconds > 0):
         raise ConfregError(
             "max_seconds must be positive, and needs a sequential run: prob= and independent "
             "trajectories."
         )
-    if n_samples is None and (is_sequential or evidence.stored):
-        n_samples = evidence.grid.size if evidence.stored else max(10**6, math.ceil(200 / delta))
-    evidence, batch = evidence.batch(
-        simulator, layout, study.seed, Purpose.CERTIFICATION, study.n_samples(n_samples, delta)
-    )
-    if prob is not None and evidence.ess is not None and simulator.draws:
-        evidence.require(evidence.ess, batch.n, delta, confidence, simulator.draws.grid.size)
+    if prob is not None and not evidence.are_independent:
+        evidence.require(evidence.most, delta, confidence)
 
-    (preview,) = study.previews(
-        study.design(evidence.grid.ravel(), 0.05, most=min(4000, batch.n)), [prob or 0.95]
-    )
-    missed = lambda values, has_nan: by_part_and_jointly(fitted.outside(values, has_nan), layout)
+    design = plan.design(miss_probability(USUAL_PROB), most=min(_PREVIEW_PATHS, evidence.n))
+    band = pointwise(design, prob or USUAL_PROB)
+    shown = preview(design, band, prob or USUAL_PROB, simulator.history)
+    del design
+
+    def missed(values: Array, has_nan: bool) -> Array:
+        return by_part_and_jointly(fitted.outside(values, has_nan), layout)
+
     if is_sequential:
+        seconds = max_seconds or math.inf
         tally, misses, stopped = _count_until_decided(
-            study, batch, missed, delta, confidence, max_seconds or math.inf
+            plan, missed, band, delta, confidence, seconds
         )
-        # Half of the risk for each side, so that a verdict of either kind is wrong at most 1 −
-        # confidence.
-        method, worth = "anytime", np.array(float(tally.n))
-        bound = lambda inside: bounds.anytime_delta(inside, worth, (1 + confidence) / 2)
+        method, worth = "anytime", np.full(len(misses), float(tally.n))
     else:
-        (tally, misses, worth), stopped = count(study, batch, evidence, missed), None
-        # Lemma 1 states no confidence, and on few trajectories it has less than was asked for.
-        bound = lambda inside: np.maximum(
-            *(bounds.delta(inside, worth, confidence, m) for m in (method, "clopper-pearson"))
-        )
+        tally, misses, worth = plan.count(missed, [band])
+        stopped = None
     share = misses / tally.n
-    figures = {
-        "misses": misses,
-        "n_effective": worth,
-        "delta": bound(worth * (1 - share)),
-        "delta_lower": 1 - bound(worth * share),
-    }
-    certificate = study.certificate(
-        evidence,
+    upper = miss_bound(share, worth, confidence, method)
+    lower = 1 - miss_bound(1 - share, worth, confidence, method)
+    certificate = plan.certificate(
         tally,
-        0,
-        figures,
+        Figures(misses, worth, upper, lower),
+        band=0,
         confidence=confidence,
         method=method,
         prob=prob,
         stopped=stopped,
     )
-    return CertifiedRegion(fitted, certificate, preview)
+    return CertifiedRegion(fitted, certificate, shown)
+
+
+def miss_bound(
+    share: Array, worth: Array, confidence: float, method: str = "clopper-pearson"
+) -> Array:
+    """Bound a probability from above, given its share in so many independent trajectories."""
+    inside = worth * (1 - share)
+    if method == "anytime":
+        # Half of the risk for each side, so that a verdict of either kind keeps the confidence.
+        return bounds.anytime_delta(inside, worth, (1 + confidence) / 2)
+    # Lemma 1 states no confidence, and on few trajectories it has less than was asked for.
+    exact = bounds.delta(inside, worth, confidence)
+    return np.maximum(exact, bounds.delta(inside, worth, confidence, method))
 
 
 def fit_question(
@@ -155,7 +156,7 @@ def fit_question(
     region = region.region if isinstance(region, CertifiedRegion) else region
     if isinstance(region, FittedRegion):
         own = region.layout
-        if by_step and isinstance(region.geometry, Verdicts):
+        if by_step and not region.geometry.judges_steps:
             raise ConfregError("For exit times, pass the Constraint itself, not its result.")
         if var_names is not None and set(as_names(var_names)) != set(own.names):
             raise ConfregError(
@@ -181,57 +182,32 @@ def fit_question(
     )
 
 
-def count(
-    study: Study, batch: Batch, evidence: Evidence, missed: Callable[[Array, bool], Array]
-) -> tuple[Tally, Array, Array]:
-    """Count the misses in each row of ``missed``, and the independent trajectories that the batch is worth."""
-    tally, total = Tally(), np.zeros((), dtype=int)
-    if evidence.ess is None:
-        with study.blocks(
-            batch, lambda values, _, has_nan: missed(values, has_nan).sum(axis=1)
-        ) as blocks:
-            for counts, misses in blocks:
-                tally.add(counts)
-                total = total + misses
-        return tally, total, np.full(len(total), float(tally.n))
-    n_draws = evidence.grid.size
-    with study.blocks(
-        batch, lambda values, numbers, has_nan: (missed(values, has_nan), numbers[0])
-    ) as marked:
-        for counts, (marks, first) in marked:
-            tally.add(counts)
-            total = total if total.ndim else np.zeros((len(marks), n_draws), dtype=int)
-            rows, paths = np.nonzero(marks)
-            np.add.at(total, (rows, (first + paths) % n_draws), 1)
-    return tally, total.sum(axis=1), evidence.sizes(total * n_draws / tally.n, tally.n)[1]
-
-
 def _count_until_decided(
-    study: Study,
-    batch: Batch,
+    plan: Plan,
     missed: Callable[[Array, bool], Array],
+    band: Region,
     delta: float,
     confidence: float,
     seconds: float,
 ) -> tuple[Tally, Array, str]:
-    """Take blocks in order until every group is decided. Any prefix of them gives a valid certificate."""
-    needed, deadline = math.log(2 / (1 - confidence)), time.monotonic() + seconds
-    tally, total, n_groups = Tally(), np.zeros((), dtype=int), study.layout.n_groups
+    """Take blocks in order until every group is decided. Any prefix gives a valid certificate."""
+    # A little more than is needed, so that rounding cannot leave the verdict undecided.
+    needed = math.log(2 / (1 - confidence)) + 1e-6
+    deadline = time.monotonic() + seconds
+    tally, total = Tally(), np.zeros((), dtype=int)
+
+    def keep(values: Array, numbers: Array, has_nan: bool) -> Array:
+        return missed(values, has_nan).sum(axis=1)
+
     try:
-        with study.blocks(
-            batch, lambda values, _, has_nan: missed(values, has_nan).sum(axis=1)
-        ) as blocks:
+        with plan.blocks(keep, [band]) as blocks:
             for counts, misses in blocks:
-                counts.add(tally)
-                # One assignment, so that an interrupt cannot part the misses from their
-                # trajectories.
-                tally, total = counts, total + misses
-                joint, n = total[-n_groups:], tally.n
-                proof = np.maximum(
-                    bounds.log_evidence(joint, n, delta),
-                    bounds.log_evidence(n - joint, n, 1 - delta),
-                )
-                if (proof > needed + 1e-6).all():
+                # One assignment, so that an interrupt cannot part the misses from their paths.
+                tally, total = tally + counts, total + misses
+                joint = total[-plan.study.layout.n_groups :]
+                proof = bounds.log_evidence(joint, tally.n, delta)
+                disproof = bounds.log_evidence(tally.n - joint, tally.n, 1 - delta)
+                if (np.maximum(proof, disproof) > needed).all():
                     return tally, total, "decided"
                 if time.monotonic() > deadline:
                     return tally, total, "time"

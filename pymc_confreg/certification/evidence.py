@@ -1,257 +1,241 @@
-"""Which draws may serve as evidence, and how many independent trajectories they are worth.
+"""The kinds of evidence, and how many independent trajectories a batch of each is worth.
 
-With ``given="posterior"`` each draw is simulated several times, in chain order.
 docs/certificates.md has the rules and their measured error rates.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol
 
 import numpy as np
 from scipy import special
 
 from pymc_confreg import bounds, diagnostics
 from pymc_confreg.arrays import Array
-from pymc_confreg.draws import Draws
-from pymc_confreg.engine.batches import Batch, checked_matrix
-from pymc_confreg.errors import NotCertifiableError, check_choice
-from pymc_confreg.layout.cells import Layout
+from pymc_confreg.errors import NotCertifiableError
+from pymc_confreg.repeats import Repeats
 from pymc_confreg.seeds import Purpose, stream
-from pymc_confreg.simulators.protocol import Simulator
 
-# A second chance to pass has to be harder than the first.
-_MAX_SUMMARY_RHAT = 1.03
-_OPT_IN = "given='draws' certifies the stored draws instead of the posterior."
+OPT_IN = "given='draws' certifies the stored draws instead of the posterior."
+# An ESS below this is a rough and usually hopeful estimate, so advice leaves a wider margin.
+_SMALL_ESS = 400
+_ROWS_AT_ONCE = 64
 
 
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """The draws, (chain, draw), that a batch takes its trajectories from.
+class Evidence(Protocol):
+    """``n`` trajectories, taken in turn from the draws in ``pool``.
 
-    ``ess`` is their effective size, and None if the trajectories are independent.
+    Misses are given as (row, unit): counted apart for each of ``n_units`` draws, where that matters.
+
+    Attributes
+    ----------
+    given : str
+        What a certificate is then about.
+    is_unlimited : bool
+        Whether there are as many independent trajectories as one cares to simulate.
+    is_stored : bool
+        Whether each draw has one trajectory.
     """
 
     given: str
-    grid: Array
-    stored: bool = False
-    ess: float | None = None
-    slowest: str = ""
-    notes: tuple[str, ...] = ()
+    pool: Array
+    n: int
+    notes: tuple[str, ...]
+    is_stored: bool
+    is_unlimited: ClassVar[bool] = False
 
-    def batch(
-        self, simulator: Simulator, layout: Layout, seed: int, purpose: Purpose, n: int
-    ) -> tuple["Evidence", Batch]:
-        """Plan about ``n`` trajectories. The evidence returned has the draws that they use."""
-        evidence, pool = self, self.grid.ravel()
-        if self.ess is not None:
-            if n < pool.size:
-                kept = np.linspace(
-                    0, self.grid.shape[1] - 1, max(diagnostics.FEWEST_DRAWS, n // len(self.grid))
-                )
-                grid = self.grid[:, kept.astype(int)]
-                evidence = replace(self, grid=grid, ess=min(self.ess, grid.size))
-                pool = grid.ravel()
-            n = pool.size * (1 if self.stored else max(1, n // pool.size))
-        elif self.stored:
-            n, pool = min(n, pool.size), stream(seed, Purpose.ORDER, 1).permutation(pool)
-        return evidence, Batch(
-            simulator,
-            layout,
-            seed,
-            purpose,
-            n,
-            pool,
-            resample=self.given == "draws" and not self.stored,
-        )
+    @property
+    def n_units(self) -> int:
+        """The number of columns in which misses are counted."""
+        return 1
 
-    def sizes(self, fractions: Array, n: int) -> tuple[Array, Array]:
-        """Return what ``n`` trajectories are worth by their misses alone, and with ESS as a cap.
+    @property
+    def most(self) -> float:
+        """What the trajectories are worth for a fixed region, at best."""
+        return self.n
 
-        ``fractions`` is (row, draw): the share of each draw's trajectories that missed.
-        """
-        assert self.ess is not None
-        mean, variance = fractions.mean(axis=1), fractions.var(axis=1, ddof=1)
-        pieces = np.array_split(
-            fractions.reshape(-1, *self.grid.shape), math.ceil(len(fractions) / 64)
-        )
-        ess = np.minimum(
-            np.concatenate([diagnostics.mean_ess(piece) for piece in pieces]), self.grid.size
-        )
-        varies = np.ptp(fractions, axis=1) > 0
-        by_misses = np.where(
-            varies, np.minimum(n, mean * (1 - mean) * ess / np.where(varies, variance, 1)), self.ess
-        )
-        return by_misses, np.minimum(by_misses, self.ess)
+    @property
+    def are_independent(self) -> bool:
+        """Whether each trajectory counts in full."""
+        return self.most == self.n
 
-    def calibration_size(self, by_misses: Array | float, delta: float, confidence: float) -> Array:
-        """Go past the cap as far as an allowance for posterior mass that the chains never reached permits."""
-        assert self.ess is not None
-        unreached = (
-            math.log1p(-confidence) / (max(special.ndtri(confidence), 1e-3) * self.ess)
-        ) ** 2 / (delta * (1 - delta))
-        return np.maximum(np.minimum(by_misses, self.ess), 1 / (1 / by_misses + unreached))
+    def sized(self, n: int, seed: int) -> "Evidence":
+        """Plan about ``n`` trajectories."""
+        raise NotImplementedError
 
-    def require(
-        self, worth: float, n: int, delta: float, confidence: float, total_draws: int
-    ) -> None:
-        """Refuse unless ``n`` trajectories, worth so many independent ones, can certify ``delta``."""
-        needed = bounds.required_samples(delta, confidence)
+    def counting_worth(self, misses: Array) -> Array:
+        """Return, by row, what the trajectories are worth for a region that was fixed before."""
+        return np.full(len(misses), float(self.most))
+
+    def calibration_worth(self, misses: Array | None, delta: float, confidence: float) -> Array:
+        """Return, by row, what they are worth for choosing a threshold; at best, if not yet seen."""
+        return np.full(1 if misses is None else len(misses), float(self.most))
+
+    def shortfall(self, worth: float, needed: int, best_prob: float) -> str:
+        """Say what there is, and how to get more."""
+        raise NotImplementedError
+
+    def require(self, worth: float, delta: float, confidence: float) -> None:
+        """Refuse unless trajectories that are worth so many independent ones can certify ``delta``."""
         if worth * math.log1p(-delta) <= math.log1p(-confidence):
             return
-        best = (
-            math.floor(1e4 * (1 - bounds.delta(worth, worth, confidence))) / 1e4 if worth > 0 else 0
-        )
-        asked = f"prob={1 - delta:.12g} at confidence {confidence} needs {needed:,} independent trajectories"
-        if self.ess is None or (n < needed and not self.stored and self.ess >= n):
-            more = (
-                needed - n
-                if self.given == "data"
-                else math.ceil(total_draws * (needed / max(n, 1) - 1))
-            )
-            remedy = (
-                f"Bring {more:,} more"
-                if self.stored and (self.given == "data" or n == self.grid.size)
-                else f"Raise n_samples to {needed:,} or more"
-            )
-            raise NotCertifiableError(
-                f"{asked}, and there are {n:,} to count. {remedy}, or ask for prob={best:g} or "
-                "less."
-            )
-        # A small ESS is itself a rough and usually hopeful estimate, so the advice leaves a wide
-        # margin.
-        draws = float(
-            f"{(4 if self.ess < 400 else 1.5) * total_draws * needed / max(min(worth, self.ess), 1):.2g}"
-        )
-        slowest = (
-            f" (the slowest to mix is {self.slowest!r})"
-            if self.slowest and self.ess < self.grid.size
-            else ""
-        )
+        needed = bounds.required_samples(delta, confidence)
+        best = 1 - bounds.delta(worth, worth, confidence) if worth > 0 else 0
         raise NotCertifiableError(
-            f"{asked}, but the draws that can serve as evidence are worth {worth:,.0f}{slowest}. "
-            f"They can certify prob={best:g}. Sample about {draws:,.0f} draws in all instead of "
-            f"{total_draws:,}, or reparameterise; {_OPT_IN}"
+            f"prob={1 - delta:.12g} at confidence {confidence} needs {needed:,} independent "
+            f"trajectories, {self.shortfall(worth, needed, math.floor(1e4 * best) / 1e4)}"
         )
 
 
-def split_draws(
-    simulator: Simulator, layout: Layout, given: str, seed: int
-) -> tuple[Array, Evidence]:
-    """Set a quarter of the draws aside to design on, where they are scarce, and the rest as evidence."""
-    draws = simulator.draws
-    if draws is None or not (draws.stored or _is_chained(draws, given)):
-        evidence = all_draws(simulator, layout, given, seed)
-        return evidence.grid.ravel(), evidence
-    grid = draws.grid
-    if not _is_chained(draws, given):
-        design, rest = np.split(
-            stream(seed, Purpose.ORDER).permutation(grid.size), [grid.size // 4]
-        )
-        return design, _weigh(simulator, layout, given, seed, rest[None])
-    # Chains that disagree on their parameters must all be counted: if they miss unequally, the ESS
-    # collapses.
-    axis = int(
-        len(grid) < 4
-        or grid.shape[1] < diagnostics.FEWEST_DRAWS
-        or draws.worst_rhat[0] > diagnostics.MAX_RHAT
-    )
-    design, rest = np.split(grid, [grid.shape[axis] // 4], axis)
-    return design.ravel(), _weigh(simulator, layout, given, seed, rest)
+def _too_few(n: int, remedy: str, best_prob: float) -> str:
+    return f"and there are {n:,} to count. {remedy}, or ask for prob={best_prob:g} or less."
 
 
-def all_draws(
-    simulator: Simulator,
-    layout: Layout,
-    given: str,
-    seed: int,
-    spent: Mapping[str, Array] | None = None,
-) -> Evidence:
-    """Take every draw as evidence for a fixed region, except those that shaped or calibrated it."""
-    check_choice("given", given, ("posterior", "draws"))
-    draws = simulator.draws
-    if draws is None or draws.exact:
-        return Evidence("model", np.zeros((1, 1), dtype=int))
-    grid = draws.grid
-    if spent and (draws.stored or given == "posterior"):
-        grid = draws.unseen(spent)
-        if (
-            grid.size < draws.grid.size
-            and grid.shape[1] * bool(len(grid)) < diagnostics.FEWEST_DRAWS
-        ):
-            remedy = (
-                "Bring other paths."
-                if draws.stored
-                else f"Sample a new trace with another seed; {_OPT_IN}"
-            )
-            raise NotCertifiableError(
-                "This region was shaped and calibrated on these very draws, so they are no fresh "
-                f"evidence for it. The result that it came from has its certificate. {remedy}"
-            )
-    return _weigh(simulator, layout, given, seed, grid)
+def _raise_n_samples(n: int, needed: int, best_prob: float) -> str:
+    return _too_few(n, f"Raise n_samples to {needed:,} or more", best_prob)
 
 
-def _is_chained(draws: Draws, given: str) -> bool:
-    return check_choice("given", given, ("posterior", "draws")) == "posterior" and not (
-        draws.independent or draws.exact
-    )
+@dataclass(frozen=True, eq=False)
+class Simulated(Evidence):
+    """Independent trajectories: of a known system, or of draws that are picked at random."""
 
-
-def _weigh(simulator: Simulator, layout: Layout, given: str, seed: int, grid: Array) -> Evidence:
-    draws = simulator.draws
-    assert draws is not None
-    if not _is_chained(draws, given):
-        return Evidence("paths" if draws.independent else "draws", grid, draws.stored)
-    if grid.shape[1] < diagnostics.FEWEST_DRAWS:
-        raise NotCertifiableError(
-            f"Chains of {len(draws.draw)} draws are too short to judge. Sample about 1,000 draws "
-            f"in each of 4 chains; {_OPT_IN}"
-        )
+    given: str
+    pool: Array
+    n: int = 0
     notes: tuple[str, ...] = ()
-    rhat, name = draws.worst_rhat
-    if rhat > diagnostics.MAX_RHAT:
-        draws = _trajectory_summaries(simulator, layout, seed)
-        if draws.exact or draws.worst_rhat[0] > _MAX_SUMMARY_RHAT:
-            raise NotCertifiableError(
-                f"The chains have not converged: R-hat of {name!r} is {rhat:.3g}, above "
-                f"{diagnostics.MAX_RHAT}. Sample about {4 * draws.grid.size:,} draws in all, tune "
-                f"for longer, or reparameterise; {_OPT_IN}"
-            )
-        notes = (
-            f"The chains disagree on {name!r} (R-hat {rhat:.3g}) but agree on summaries of their "
-            "trajectories, by which they were judged.",
-        )
-    return Evidence("posterior", grid, draws.stored, *draws.smallest_ess(grid), notes)
+    is_stored: bool = False
+    is_unlimited: ClassVar[bool] = True
+
+    def sized(self, n: int, seed: int) -> "Simulated":
+        """Plan ``n`` trajectories."""
+        return replace(self, n=n)
+
+    def shortfall(self, worth: float, needed: int, best_prob: float) -> str:
+        """Ask for more trajectories."""
+        return _raise_n_samples(self.n, needed, best_prob)
 
 
-def _trajectory_summaries(simulator: Simulator, layout: Layout, seed: int) -> Draws:
-    """Describe each draw by what it predicts, for parameters that are not identified, such as a network's weights.
+@dataclass(frozen=True, eq=False)
+class Stored(Evidence):
+    """Paths that exist, each used once. They are independent, but for any ``repeats``.
 
-    All draws get the same noise, so that noise cannot hide a difference between chains.
+    Of ``total`` paths, those in ``pool`` have not shaped the region.
     """
-    draws = simulator.draws
-    assert draws is not None
-    if draws.stored:
-        # One noisy path per draw cannot show that chains agree.
-        return replace(draws, values={}, stored=False)
-    repeats = int(np.clip(20_000 // layout.size, 2, 32))
-    cells = np.unique(np.linspace(0, layout.size - 1, 12).astype(int))
-    simulate = lambda index, block=0: checked_matrix(
-        layout, simulator.sample(index, stream(seed, Purpose.SUMMARY, block)), len(index)
-    )
-    typical = simulate(np.linspace(0, draws.grid.size - 1, 32).astype(int), block=1)
-    rows = []
-    with np.errstate(all="ignore"):
-        center = np.median(typical, axis=1, keepdims=True)
-        spread = typical.std(axis=1, keepdims=True)
-        for draw in range(draws.grid.size):
-            z = (simulate(np.full(repeats, draw)) - center) / np.where(spread > 0, spread, 1)
-            rows.append(
-                [
-                    *z[cells].mean(axis=1),
-                    *z[cells].std(axis=1),
-                    np.abs(z).max(),
-                    np.abs(z).max(axis=0).mean(),
-                ]
+
+    given: str
+    pool: Array
+    n: int
+    total: int
+    repeats: Repeats | None = None
+    notes: tuple[str, ...] = ()
+    is_stored: bool = True
+
+    @property
+    def most(self) -> float:
+        """The number of paths, less for their copies."""
+        return self.repeats.worth(self.pool[: self.n]) if self.repeats else self.n
+
+    def sized(self, n: int, seed: int) -> "Stored":
+        """Pick up to ``n`` paths at random."""
+        pool = stream(seed, Purpose.ORDER, 1).permutation(self.pool)
+        return replace(self, pool=pool, n=min(n, len(pool)))
+
+    def shortfall(self, worth: float, needed: int, best_prob: float) -> str:
+        """Ask for more paths, if all are in use."""
+        if self.n < len(self.pool):
+            return _raise_n_samples(self.n, needed, best_prob)
+        if worth < self.n:
+            return (
+                f"but the {self.n:,} paths repeat one another, and are worth {worth:,.0f}. Bring "
+                f"more distinct ones, or ask for prob={best_prob:g} or less."
             )
-    return replace(draws, values={"the trajectories": np.array(rows)})
+        more = math.ceil(self.total * needed / max(self.n, 1)) - self.total
+        return _too_few(self.n, f"Bring {more:,} more", best_prob)
+
+
+@dataclass(frozen=True, eq=False)
+class Chained(Evidence):
+    """Draws of a sampler, ``grid`` (chain, draw), each simulated equally often in chain order.
+
+    ``chain_ess`` is their smallest effective size by autocorrelation, that of ``slowest``. The
+    trace has ``total`` draws.
+    """
+
+    grid: Array
+    repeats: Repeats
+    chain_ess: float
+    slowest: str
+    total: int
+    is_stored: bool
+    notes: tuple[str, ...] = ()
+    n: int = 0
+    given: str = "posterior"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pool", self.grid.ravel())
+
+    @property
+    def n_units(self) -> int:
+        """Each draw's misses are counted apart."""
+        return self.grid.size
+
+    @property
+    def most(self) -> float:
+        """The effective number of draws. Runs of copies lower it once, by either measure."""
+        by_chains = min(self.chain_ess, self.grid.size) * self.repeats.scatter(self.grid)
+        return min(by_chains, self.repeats.worth(self.grid))
+
+    @property
+    def are_independent(self) -> bool:
+        """Never: their effective size is only an estimate."""
+        return False
+
+    def sized(self, n: int, seed: int) -> "Chained":
+        """Use each draw equally often, or thin the chains evenly."""
+        grid = self.grid
+        if n < grid.size:
+            length = max(diagnostics.FEWEST_DRAWS, n // len(grid))
+            grid = grid[:, np.linspace(0, grid.shape[1] - 1, length).astype(int)]
+        rounds = 1 if self.is_stored else max(1, n // grid.size)
+        return replace(self, grid=grid, n=rounds * grid.size)
+
+    def _by_misses(self, misses: Array) -> Array:
+        """Return what the trajectories are worth by the standard error of their share of misses."""
+        shares = misses * (self.grid.size / self.n)
+        mean, variance = shares.mean(axis=1), shares.var(axis=1, ddof=1)
+        by_chain = shares.reshape(-1, *self.grid.shape)
+        pieces = np.array_split(by_chain, math.ceil(len(shares) / _ROWS_AT_ONCE))
+        ess = np.concatenate([diagnostics.mean_ess(piece) for piece in pieces])
+        ess = np.minimum(ess, self.grid.size) * self.repeats.scatter(self.grid)
+        varies = np.ptp(shares, axis=1) > 0
+        worth = np.minimum(self.n, mean * (1 - mean) * ess / np.where(varies, variance, 1))
+        return np.where(varies, worth, self.most)
+
+    def counting_worth(self, misses: Array) -> Array:
+        """Go by the misses, up to the effective number of draws."""
+        return np.minimum(self._by_misses(misses), self.most)
+
+    def calibration_worth(self, misses: Array | None, delta: float, confidence: float) -> Array:
+        """Go past the draws' effective number, less an allowance for mass that they never reached."""
+        by_misses = np.array([float(self.n)]) if misses is None else self._by_misses(misses)
+        z = max(special.ndtri(confidence), 1e-3)
+        unreached = (math.log1p(-confidence) / (z * self.most)) ** 2 / (delta * (1 - delta))
+        return np.maximum(np.minimum(by_misses, self.most), 1 / (1 / by_misses + unreached))
+
+    def shortfall(self, worth: float, needed: int, best_prob: float) -> str:
+        """Ask for more draws, unless it is the trajectories that are few."""
+        if self.n < needed and not self.is_stored and self.most >= self.n:
+            return _raise_n_samples(self.n, needed, best_prob)
+        margin = 4 if self.most < _SMALL_ESS else 1.5
+        draws = float(f"{margin * self.total * needed / max(min(worth, self.most), 1):.2g}")
+        if self.repeats.scatter(self.grid) < 1:
+            cause = " (many are copies of one another)"
+        elif self.slowest and self.chain_ess < self.grid.size:
+            cause = f" (the slowest to mix is {self.slowest!r})"
+        else:
+            cause = ""
+        return (
+            f"but the draws that can serve as evidence are worth {worth:,.0f}{cause}. They can "
+            f"certify prob={best_prob:g}. Sample about {draws:,.0f} draws in all instead of "
+            f"{self.total:,}, or reparameterise; {OPT_IN}"
+        )

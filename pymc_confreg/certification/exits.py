@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_confreg import bounds
 from pymc_confreg.arrays import Array
-from pymc_confreg.certification.counting import count, fit_question
-from pymc_confreg.certification.evidence import all_draws
-from pymc_confreg.certification.study import Study
+from pymc_confreg.certification.counting import USUAL_PROB, fit_question, miss_bound
+from pymc_confreg.certification.plan import Study
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import check_probability
 from pymc_confreg.results.certificate import miss_probability
-from pymc_confreg.seeds import Purpose, read_seed
+from pymc_confreg.seeds import read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 
@@ -31,6 +29,8 @@ class ExitTimes:
         The share of trajectories that have left, in any variable, by each time.
     delta : DataArray
         The bound on that probability, at ``confidence`` for each time by itself.
+    given, assumptions
+        What the claim is about and what it takes as given, as in a :class:`Certificate`.
     """
 
     distribution: xr.Dataset
@@ -38,6 +38,8 @@ class ExitTimes:
     delta: xr.DataArray
     confidence: float
     n_samples: int
+    given: str
+    assumptions: tuple[str, ...]
 
     def longest_horizon(self, prob: float) -> Any:
         """Return the last time up to which trajectories are certified to stay inside; None if there is none.
@@ -84,17 +86,9 @@ def exit_times(
     confidence = check_probability("confidence", confidence)
     fitted = fit_question(simulator, region, var_names, (), support, by_step=True)
     layout, times = fitted.layout, fitted.layout.times()
-    study = Study(
-        simulator,
-        layout,
-        fitted.support,
-        read_seed(random_seed),
-        Runner(cores, executor, progressbar),
-    )
-    evidence = all_draws(simulator, layout, given, study.seed, fitted.evidence)
-    evidence, batch = evidence.batch(
-        simulator, layout, study.seed, Purpose.CERTIFICATION, study.n_samples(n_samples, 0.05)
-    )
+    runner = Runner(cores, executor, progressbar)
+    study = Study(simulator, layout, fitted.support, read_seed(random_seed), runner)
+    plan = study.counting(given, n_samples, miss_probability(USUAL_PROB), fitted.evidence)
 
     def has_left(values: Array, has_nan: bool) -> Array:
         first = layout.first_steps(
@@ -103,14 +97,18 @@ def exit_times(
         first = np.vstack([first, first.min(axis=0)])
         return (first[:, None] <= np.arange(len(times))[:, None]).reshape(-1, values.shape[1])
 
-    tally, misses, worth = count(study, batch, evidence, has_left)
-    shares, worth = misses.reshape(-1, len(times)) / tally.n, worth[-len(times) :]
-    in_time = lambda values: xr.DataArray(values, [times])
-    distribution = xr.Dataset(
-        {
-            name: in_time(np.diff(row, prepend=0))
-            for name, row in zip(layout.names, shares, strict=False)
-        }
+    def in_time(values: Array) -> xr.DataArray:
+        return xr.DataArray(values, [times])
+
+    tally, misses, worth = plan.count(has_left)
+    *by_variable, left = misses.reshape(-1, len(times)) / tally.n
+    firsts = [in_time(np.diff(shares, prepend=0)) for shares in by_variable]
+    return ExitTimes(
+        distribution=xr.Dataset(dict(zip(layout.names, firsts, strict=True))),
+        left=in_time(left),
+        delta=in_time(miss_bound(left, worth[-len(times) :], confidence)),
+        confidence=confidence,
+        n_samples=tally.n,
+        given=plan.evidence.given,
+        assumptions=plan.assumptions,
     )
-    delta = bounds.delta(worth * (1 - shares[-1]), worth, confidence)
-    return ExitTimes(distribution, in_time(shares[-1]), in_time(delta), confidence, tally.n)

@@ -6,21 +6,30 @@ from typing import Any
 
 import numpy as np
 
+from pymc_confreg.arrays import Array
 from pymc_confreg.certification.calibration import Scores, calibrate
-from pymc_confreg.certification.evidence import Evidence, split_draws
-from pymc_confreg.certification.study import Study, Tally, chosen_layout, write_certificate
+from pymc_confreg.certification.plan import Plan, Study, chosen_layout
+from pymc_confreg.certification.real import real_evidence
+from pymc_confreg.certification.tallies import Tally, preview, write_certificate
+from pymc_confreg.certification.weighing import DESIGN_SHARE
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import LimitError, NotCertifiableError, check_probability
+from pymc_confreg.regions.bands import pointwise
+from pymc_confreg.regions.protocol import Region
 from pymc_confreg.regions.shapes import Shape, read_shape
 from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.result import CertifiedRegion
-from pymc_confreg.seeds import Purpose, read_seed
+from pymc_confreg.seeds import read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 MAX_SCORES = 50_000_000
-_FEWEST_DESIGN_PATHS = 10
+_FEWEST_STORED_FOR_DESIGN = 10
+# The design batch is as large as the calibration batch, within these limits.
+_SMALL_DESIGN, _LARGE_DESIGN = 1000, 10_000
+# Scores that cannot become a threshold are dropped once there are this many to spare.
+_SPARE_SCORES = 1000
 
 
 def confidence_region(
@@ -92,84 +101,78 @@ def confidence_region(
     >>> round(cr.confidence_region(noise, prob=0.9, random_seed=1).size, 1)
     5.6
     """
-    probs = [
-        check_probability("prob", level)
-        for level in np.ravel(np.array(prob, dtype=object)).tolist() or [None]
-    ]
+    levels = np.ravel(np.array(prob, dtype=object)).tolist() or [None]
+    probs = [check_probability("prob", level) for level in levels]
     deltas = [miss_probability(level) for level in probs]
     confidence = check_probability("confidence", confidence)
-    fit_shape, layout = read_shape(shape, side), chosen_layout(simulator, var_names, by)
-    study = Study(
-        simulator,
-        layout,
-        Support.read(layout, support),
-        read_seed(random_seed),
-        Runner(cores, executor, progressbar),
-    )
+    fit_shape = read_shape(shape, side)
+    layout = chosen_layout(simulator, var_names, by)
+    runner = Runner(cores, executor, progressbar)
+    study = Study(simulator, layout, Support.read(layout, support), read_seed(random_seed), runner)
+    plan = study.calibration(given, n_samples, min(deltas))
+    n_kept = int(max(deltas) * plan.evidence.n) + 1
+    _refuse_in_advance(plan, min(deltas), confidence, n_kept)
 
-    design_pool, evidence = split_draws(simulator, layout, given, study.seed)
-    n = (
-        evidence.grid.size
-        if evidence.stored and n_samples is None
-        else study.n_samples(n_samples, min(deltas))
-    )
-    evidence, batch = evidence.batch(simulator, layout, study.seed, Purpose.CALIBRATION, n)
-    total_draws = simulator.draws.grid.size if simulator.draws else 1
-    best_case = (
-        batch.n
-        if evidence.ess is None
-        else evidence.calibration_size(batch.n, min(deltas), confidence)
-    )
-    evidence.require(float(best_case), batch.n, min(deltas), confidence, total_draws)
-    if evidence.stored and len(design_pool) < _FEWEST_DESIGN_PATHS:
-        raise NotCertifiableError(
-            f"Shaping a region takes at least {4 * _FEWEST_DESIGN_PATHS} stored paths. Bring more."
-        )
-    n_kept = int(max(deltas) * batch.n) + 1
-    if n_kept * layout.n_groups * len(layout.names) > MAX_SCORES:
-        raise LimitError(
-            f"Calibration would keep over {MAX_SCORES:,} scores. Lower n_samples, or use fewer "
-            "groups in by."
-        )
-
-    design = study.design(design_pool, min(deltas), side, most=min(10_000, max(1000, batch.n)))
-    family, previews = fit_shape(design), study.previews(design, probs)
+    design_size = min(_LARGE_DESIGN, max(_SMALL_DESIGN, plan.evidence.n))
+    design = plan.design(min(deltas), side, most=design_size)
+    family = fit_shape(design)
+    bands = [pointwise(design, level) for level in probs]
+    previews = [
+        preview(design, *pair, simulator.history) for pair in zip(bands, probs, strict=True)
+    ]
     del design
-
-    tally, kept = Tally(), []
-    with study.blocks(
-        batch, lambda values, numbers, _: Scores.of(family, layout, values, numbers).worst(n_kept)
-    ) as blocks:
-        held = 0
-        for counts, scores in blocks:
-            tally.add(counts)
-            kept.append(scores)
-            held += scores.numbers.shape[1]
-            if held > 2 * n_kept + 1000:
-                kept, held = [Scores.join(kept).worst(n_kept)], n_kept
-    scores = Scores.join(kept)
+    tally, scores = _worst_scores(plan, family, bands, n_kept)
 
     spent = simulator.draws.fingerprints() if simulator.draws else {}
     name = shape if isinstance(shape, str) else getattr(shape, "__name__", "custom")
     results, threshold = {}, np.array(-np.inf)
     for i in np.argsort(probs):
         threshold, figures = calibrate(
-            scores, tally, evidence, deltas[i], confidence, total_draws, least=threshold
+            scores, tally, plan.evidence, deltas[i], confidence, least=threshold
         )
-        region = FittedRegion(
-            name, layout, family.at(threshold[layout.group]), study.support, spent
+        geometry = family.at(threshold[layout.group])
+        certificate = plan.certificate(
+            tally, figures, band=i, confidence=confidence, method="clopper-pearson", prob=probs[i]
         )
-        certificate = study.certificate(
-            evidence,
-            tally,
-            i,
-            figures,
-            confidence=confidence,
-            method="clopper-pearson",
-            prob=probs[i],
-        )
+        region = FittedRegion(name, layout, geometry, study.support, spent)
         results[i] = CertifiedRegion(region, certificate, previews[i])
     return [results[i] for i in range(len(probs))] if np.ndim(prob) else results[0]
+
+
+def _refuse_in_advance(plan: Plan, delta: float, confidence: float, n_kept: int) -> None:
+    """Refuse what is sure to fail, before any trajectory is made."""
+    evidence, layout = plan.evidence, plan.study.layout
+    evidence.require(evidence.calibration_worth(None, delta, confidence).item(), delta, confidence)
+    if evidence.is_stored and len(plan.design_pool) < _FEWEST_STORED_FOR_DESIGN:
+        raise NotCertifiableError(
+            f"Shaping a region takes at least {DESIGN_SHARE * _FEWEST_STORED_FOR_DESIGN} stored "
+            "paths. Bring more."
+        )
+    if n_kept * layout.n_groups * len(layout.names) > MAX_SCORES:
+        raise LimitError(
+            f"Calibration would keep over {MAX_SCORES:,} scores. Lower n_samples, or use fewer "
+            "groups in by."
+        )
+
+
+def _worst_scores(
+    plan: Plan, family: Region, bands: Sequence[Region], count: int
+) -> tuple[Tally, Scores]:
+    """Score the evidence, and keep at least the ``count`` largest scores of each group."""
+    layout = plan.study.layout
+    tally, kept, held = Tally(), [], 0
+
+    def keep(values: Array, numbers: Array, has_nan: bool) -> Scores:
+        return Scores.of(family, layout, values, numbers).worst(count)
+
+    with plan.blocks(keep, bands) as blocks:
+        for counts, scores in blocks:
+            tally += counts
+            kept.append(scores)
+            held += scores.numbers.shape[1]
+            if held > 2 * count + _SPARE_SCORES:
+                kept, held = [Scores.join(kept).worst(count)], count
+    return tally, Scores.join(kept)
 
 
 def recalibrate(
@@ -186,7 +189,8 @@ def recalibrate(
     result : CertifiedRegion
     paths : Dataset, DataArray, DataFrame, array_like or mapping
         Independent whole trajectories that the fit never saw, as for
-        :meth:`CertifiedRegion.contains`. Overlapping windows of one series are not independent.
+        :meth:`CertifiedRegion.contains`. Repeated ones count for less, and overlapping windows
+        of one series are refused.
     prob, confidence : float, optional
         By default those of ``result``.
 
@@ -215,13 +219,11 @@ def recalibrate(
         "confidence", result.confidence if confidence is None else confidence
     )
     values, counter, real = old.read_real(paths)
+    evidence = real_evidence(layout, values)
     values, nonfinite, clipped = old.support.screen(values)
-    tally, numbers = Tally(counter.size, nonfinite, clipped), np.arange(counter.size)
-    evidence = Evidence("data", numbers[None], stored=True)
-    scores = Scores.of(old.geometry, layout, values, numbers)
-    threshold, figures = calibrate(
-        scores, tally, evidence, miss_probability(prob), confidence, tally.n
-    )
+    tally = Tally(counter.size, nonfinite, clipped)
+    scores = Scores.of(old.geometry, layout, values, evidence.pool)
+    threshold, figures = calibrate(scores, tally, evidence, miss_probability(prob), confidence)
     spent = {
         name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()
     }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_confreg.certification.study import chosen_layout
+from pymc_confreg.certification.plan import chosen_layout
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, LimitError, check_count

@@ -14,6 +14,7 @@ from pymc_confreg.layout.cells import check_cells, output
 from pymc_confreg.simulators.compiled import GraphSimulator, UserCode, as_tensor
 from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.tracing import traced
 from pymc_confreg.trace import TraceLike, read_trace
 
 
@@ -69,9 +70,8 @@ def from_dynamics(
     check_cells(steps)
     trace = read_trace(idata)
     code = UserCode(trace.posterior)
-    start = x0(code.p) if callable(x0) else x0
-    is_named = isinstance(start, Mapping)
-    start = _named(start, "x")
+    is_named = isinstance(x0(code.p) if callable(x0) else x0, Mapping)
+    start = traced("x0", lambda: _named(x0(code.p) if callable(x0) else x0, "x"))
     first = [code.lower(variable) for variable in start.values()]
     sequences = [] if inputs is None else [constant(read_inputs(inputs, steps))]
     dtypes = {
@@ -89,7 +89,8 @@ def from_dynamics(
 
     def advance(states: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
         controls = [code.symbol(item, item.probe.dtype) for item in items]
-        following = _named(transition(symbols(states), code.p, *controls), "x")
+        arguments = symbols(states), code.p, *controls
+        following = traced("transition", lambda: _named(transition(*arguments), "x"))
         if following.keys() != start.keys():
             raise ModelError(
                 f"transition returns {listing(following)}, but x0 has {listing(start)}. Return "
@@ -106,7 +107,9 @@ def from_dynamics(
         return [code.lower(following[name]) for name in start], states
 
     def observe(_: list[Value], states: list[Value]) -> tuple[list[Value], list[Value]]:
-        observed = _named(observation(symbols(states), code.p), "y")  # type: ignore[misc]
+        assert observation
+        x = symbols(states)
+        observed = traced("observation", lambda: _named(observation(x, code.p), "y"))
         if observed.keys() & start.keys():
             raise ModelError(
                 f"{listing(observed.keys() & start.keys())} names a state and an output. Rename "

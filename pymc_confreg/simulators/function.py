@@ -1,6 +1,7 @@
 """Trajectories from any Python function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.layout.cells import output
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.randomness import audit_generator
 from pymc_confreg.trace import Trace, TraceLike, read_trace
 
 
@@ -67,7 +69,7 @@ class FunctionSimulator(Simulator):
         self.read = set(parameters.used)
         if everything:
             used = {name: self.values[name] for name in parameters.used}
-            self.draws = Draws(everything.chain, everything.draw, used)
+            self.draws = replace(everything, values=used, trace_repeats=everything.repeats)
         self.assumptions = trace.assumptions
         variables = {}
         for name, paths in trial.items():
@@ -79,6 +81,7 @@ class FunctionSimulator(Simulator):
             time_dim = "time" if "time" in own or not own else own[0]
             variables[name] = output(paths.shape[1:], own, coords, paths.dtype, time_dim=time_dim)
         self.outputs = combine_outputs(variables)
+        audit_generator(self)
 
     def _parameters(self, index: Array) -> Parameters:
         return Parameters(list(self.values), lambda name: self.values[name][index])

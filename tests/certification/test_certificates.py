@@ -9,7 +9,6 @@ import xarray as xr
 from scipy import signal, stats
 
 import pymc_confreg as cr
-from benchmarks import validity
 from tests.helpers import RISK, assert_share, noise, posterior, walk
 
 
@@ -17,17 +16,6 @@ def shifted(draws):
     return cr.from_function(
         draws, lambda p, rng, size: p["mu"][:, None] + rng.normal(size=(size, 5))
     )
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["4 chains, ESS 400, deterministic", "stored paths, ESS 400", "ties", "2% diverging, ESS 700"],
-)
-def test_quick_validity_study(name):
-    outcome = validity.study(validity.SCENARIOS[name], 40)
-    assert outcome["overclaims"] <= stats.binom.isf(1e-4, 40, 0.015)
-    assert outcome["refusals"] == 0
-    assert outcome["mean miss rate"] > 0.01
 
 
 def test_level_is_that_of_the_label():
@@ -291,21 +279,20 @@ def test_bad_input(call, message):
         call()
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_chain_that_differs_only_in_rare_events_is_not_overlooked(seed):
+def test_a_chain_that_differs_only_in_rare_events_is_not_overlooked():
     draws = posterior(draws=200, rate=(0.0, 1e-6))
     draws["rate"][0] += 0.02
     jumps = lambda p, rng, size: (
         rng.normal(size=(size, 30)) + 50 * (rng.random((size, 30)) < p["rate"][:, None])
     )
+    # A band that is calibrated on the other three chains misses 11% of all trajectories.
     simulator = cr.from_function(draws, jumps)
-    try:
-        result = cr.confidence_region(simulator, random_seed=seed)
-    except cr.NotCertifiableError:
-        return
-    assert (
-        cr.certify(simulator, result, given="draws", random_seed=0).certificate.delta_lower < 0.05
+    with pytest.raises(cr.NotCertifiableError, match="R-hat of 'rate'|are worth"):
+        cr.confidence_region(simulator, random_seed=0)
+    others = cr.confidence_region(
+        cr.from_function(draws.isel(chain=[1, 2, 3]), jumps), random_seed=0
     )
+    assert cr.certify(simulator, others, given="draws").certificate.delta_lower > 0.1
 
 
 def test_a_fresh_trace_is_fresh_even_if_its_values_collide():

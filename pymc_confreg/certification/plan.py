@@ -1,0 +1,198 @@
+"""What all verbs run: which draws are evidence, how many trajectories, and one pass over them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_confreg.arrays import Array, as_names
+from pymc_confreg.certification import weighing
+from pymc_confreg.certification.evidence import Evidence
+from pymc_confreg.certification.tallies import (
+    Figures,
+    Tally,
+    by_part_and_jointly,
+    write_certificate,
+)
+from pymc_confreg.engine.batches import Batch
+from pymc_confreg.engine.runner import Runner
+from pymc_confreg.errors import ConfregError, check_count
+from pymc_confreg.layout.cells import Layout
+from pymc_confreg.regions.design import Design
+from pymc_confreg.regions.protocol import Region
+from pymc_confreg.regions.support import Support
+from pymc_confreg.results.certificate import Certificate
+from pymc_confreg.seeds import Purpose, stream
+from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.randomness import audit_generator
+
+_DESIGN_VALUES = 1 << 25
+_FEWEST_DESIGN_PATHS = 64
+# Pointwise bands are tried on this many trajectories, for the summary.
+_POINTWISE_PATHS = 50_000
+# By default, aim for so many misses, which costs under 1% of width; on long runs accept few.
+_AMPLE_MISSES, _FEWEST_MISSES = 2500, 50
+_FEWEST_SAMPLES, _MOST_SAMPLES = 50_000, 2_000_000
+# The multiplications that a default run may take, and those that scoring one value is worth.
+_DEFAULT_COST, _COST_PER_VALUE = 4e10, 20
+
+type Keep[T] = Callable[[Array, Array, bool], T]
+
+
+def chosen_layout(
+    simulator: Simulator, var_names: Any, by: Any = None, everything: bool = False
+) -> Layout:
+    """Lay out the variables that a call asks for."""
+    if not isinstance(getattr(simulator, "outputs", None), xr.Dataset):
+        raise ConfregError(
+            f"The first argument must be a simulator, not {type(simulator).__name__}. Make one "
+            "with cr.from_pymc, cr.from_paths or another cr.from_ function, or call "
+            "cr.posterior_to_confidence."
+        )
+    default = [
+        str(name)
+        for name, v in simulator.outputs.items()
+        if everything or not v.attrs.get("on_request")
+    ]
+    chosen = Layout(simulator.outputs).select(as_names(var_names) or default)
+    return Layout(chosen.outputs, as_names(by))
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    """One call's simulator, the cells and the support that it is judged on, and where it runs."""
+
+    simulator: Simulator
+    layout: Layout
+    support: Support
+    seed: int
+    runner: Runner
+
+    def __post_init__(self) -> None:
+        # Our own simulators audit their users' code when they are made.
+        if not type(self.simulator).__module__.startswith("pymc_confreg."):
+            audit_generator(self.simulator)
+
+    def calibration(self, given: str, n_samples: int | None, delta: float) -> "Plan":
+        """Plan to shape a region on some draws, and to choose its threshold on the others."""
+        design_pool, evidence = weighing.for_calibration(
+            self.simulator, self.layout, given, self.seed
+        )
+        evidence = self._sized(evidence, n_samples, self._default_size(delta))
+        return Plan(self, evidence, Purpose.CALIBRATION, design_pool)
+
+    def counting(
+        self,
+        given: str,
+        n_samples: int | None,
+        delta: float,
+        spent: Mapping[str, Array],
+        budget: int | None = None,
+    ) -> "Plan":
+        """Plan to count misses. A run that can stop early has a ``budget`` by default."""
+        evidence = weighing.for_counting(self.simulator, self.layout, given, self.seed, spent)
+        default = budget if budget and evidence.is_unlimited else self._default_size(delta)
+        evidence = self._sized(evidence, n_samples, default)
+        return Plan(self, evidence, Purpose.CERTIFICATION, evidence.pool)
+
+    def _default_size(self, delta: float) -> int:
+        affordable = _DEFAULT_COST / max(self.simulator.cost, _COST_PER_VALUE * self.layout.size)
+        wanted = min(max(_AMPLE_MISSES / delta, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        return int(max(_FEWEST_MISSES / delta, min(wanted, affordable)))
+
+    def _sized(self, evidence: Evidence, n_samples: int | None, default: int) -> Evidence:
+        if n_samples is not None:
+            return evidence.sized(check_count("n_samples", n_samples), self.seed)
+        return evidence.sized(len(evidence.pool) if evidence.is_stored else default, self.seed)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A study with its evidence. Nothing here changes, so its steps may come in any order."""
+
+    study: Study
+    evidence: Evidence
+    purpose: Purpose
+    design_pool: Array
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What the result takes as given."""
+        return (*self.study.simulator.assumptions, *self.evidence.notes)
+
+    def certificate(self, tally: Tally, figures: Figures, band: int, **fields: Any) -> Certificate:
+        """Write the certificate of a pass, with the coverage of one of its pointwise bands."""
+        return write_certificate(
+            self.study.layout,
+            self.evidence,
+            tally,
+            replace(figures, pointwise_coverage=tally.pointwise_coverage(band)),
+            assumptions=self.assumptions,
+            fresh=tuple(self.study.simulator.fresh),
+            seed=self.study.seed,
+            **fields,
+        )
+
+    def design(self, delta: float, side: str = "both", *, most: int) -> Design:
+        """Simulate the design batch."""
+        study, support = self.study, self.study.support
+        n = max(_FEWEST_DESIGN_PATHS, min(most, _DESIGN_VALUES // study.layout.size))
+        if self.evidence.is_stored:
+            n = min(n, len(self.design_pool))
+        order = stream(study.seed, Purpose.ORDER, 2).permutation(self.design_pool)
+        batch = Batch(study.simulator, study.layout, study.seed, Purpose.DESIGN, n, order)
+        values = study.runner.collect(batch, lambda block: support.screen(block)[0])
+        return Design.clean(values, study.layout, delta, side)
+
+    @contextmanager
+    def blocks[T](
+        self, keep: Keep[T], pointwise: Sequence[Region] = ()
+    ) -> Iterator[Iterator[tuple[Tally, T]]]:
+        """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values."""
+        study, evidence = self.study, self.evidence
+        layout, support = study.layout, study.support
+        batch = Batch(
+            study.simulator,
+            layout,
+            study.seed,
+            self.purpose,
+            evidence.n,
+            evidence.pool,
+            resample=evidence.given == "draws" and evidence.is_unlimited,
+        )
+
+        def reduce(values: Array, numbers: Array) -> tuple[Tally, T]:
+            values, nonfinite, clipped = support.screen(values)
+            kept = keep(values, numbers, nonfinite > 0)
+            if not pointwise or numbers[0] >= _POINTWISE_PATHS:
+                return Tally(len(numbers), nonfinite, clipped), kept
+            marks = [by_part_and_jointly(band.outside(values), layout) for band in pointwise]
+            return Tally(
+                len(numbers), nonfinite, clipped, len(numbers), np.sum(marks, axis=2)
+            ), kept
+
+        with study.runner.map(batch, reduce) as results:
+            yield results
+
+    def count(
+        self, missed: Callable[[Array, bool], Array], pointwise: Sequence[Region] = ()
+    ) -> tuple[Tally, Array, Array]:
+        """Count the misses in each row of ``missed``, and what the trajectories are worth there."""
+        n_units = self.evidence.n_units
+
+        def keep(values: Array, numbers: Array, has_nan: bool) -> tuple[Array, int]:
+            marks = missed(values, has_nan)
+            return marks.sum(axis=1, keepdims=True) if n_units == 1 else marks, numbers[0]
+
+        tally, total = Tally(), None
+        with self.blocks(keep, pointwise) as blocks:
+            for counts, (marks, first) in blocks:
+                tally += counts
+                total = np.zeros((len(marks), n_units), dtype=int) if total is None else total
+                rows, paths = np.nonzero(marks)
+                np.add.at(total, (rows, (first + paths) % n_units), marks[rows, paths].astype(int))
+        assert total is not None
+        return tally, total.sum(axis=1), self.evidence.counting_worth(total)
