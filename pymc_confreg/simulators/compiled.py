@@ -14,7 +14,7 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, widen
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.operations import spread
-from pymc_confreg.draws import Draws, flat_draws
+from pymc_confreg.draws import Draws, flat_draws, repeats_in
 from pymc_confreg.errors import ModelError
 from pymc_confreg.simulators.function import Parameters
 from pymc_confreg.simulators.protocol import Simulator
@@ -72,6 +72,7 @@ class GraphSimulator(Simulator):
                 posterior["draw"].values,
                 _watched(tabled, self.tables),
                 identity={str(p.name): p.table for p in _parameters(tabled)},
+                trace_repeats=repeats_in(posterior),
             )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:

@@ -9,10 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from pymc_confreg.arrays import Array, as_floats, as_names
-from pymc_confreg.draws import Draws, flat_draws
+from pymc_confreg.draws import Draws, flat_draws, repeats_in
 from pymc_confreg.errors import ConfregError, ModelError, listing
 from pymc_confreg.layout.cells import output
 from pymc_confreg.layout.labels import as_index, from_long_form, is_time_like
+from pymc_confreg.layout.tables import from_wide_form
 from pymc_confreg.simulators.protocol import Simulator
 from pymc_confreg.trace import SAMPLE_DIMS, Trace, is_sampled, read_trace, unstack_draws
 
@@ -64,6 +65,7 @@ class StoredPaths(Simulator):
             True,
             independent,
             {**parameters, **self.paths},
+            None if posterior is None else repeats_in(posterior),
         )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
@@ -90,7 +92,8 @@ def from_paths(
     paths : DataTree, Dataset, DataArray, array_like, mapping or path
         Of a trace, the first of the groups ``predictions``, ``posterior_predictive`` and
         ``posterior`` that has the variables. Paths with ``chain`` and ``draw``, stacked or not, are
-        treated as MCMC draws.
+        treated as MCMC draws. A DataFrame has a path in each row, unless its index has dates or a
+        name of time, such as "week".
     var_names : str or sequence of str, optional
         The variables to use; all by default.
     independent : bool
@@ -111,7 +114,7 @@ def from_paths(
     """
     names = as_names(var_names)
     is_trace = isinstance(paths, Trace | xr.DataTree | xr.Dataset | str | os.PathLike)
-    trace = read_trace(paths if is_trace else _as_dataset(paths, names))
+    trace = read_trace(paths if is_trace else _as_dataset(paths, names, time_dim))
     source, stored = _stored_group(trace, names)
     if missing := [name for name in names if name not in stored]:
         raise ModelError(
@@ -171,31 +174,19 @@ def _stored_group(trace: Trace, names: list[str]) -> tuple[str | None, xr.Datase
     )
 
 
-def _as_dataset(paths: Any, names: list[str]) -> xr.Dataset:
+def _as_dataset(paths: Any, names: list[str], time_dim: str | None) -> xr.Dataset:
     if not isinstance(paths, Mapping):
         paths = {getattr(paths, "name", None) or (names[0] if len(names) == 1 else "y"): paths}
-    return xr.Dataset({name: _labelled(name, values) for name, values in paths.items()})
+    return xr.Dataset({name: _labelled(name, values, time_dim) for name, values in paths.items()})
 
 
-def _labelled(name: str, values: Any) -> xr.DataArray:
+def _labelled(name: str, values: Any, time_dim: str | None) -> xr.DataArray:
     if isinstance(values, xr.DataArray):
         return values
     if isinstance(values, pd.Series) and values.index.nlevels > 1:
         return from_long_form(values)
     if isinstance(values, pd.DataFrame):
-        dims = [
-            axis.name or default
-            for axis, default in zip(values.axes, ("path", "step"), strict=True)
-        ]
-        dims = (
-            ["time", "sample"]
-            if isinstance(values.index, pd.DatetimeIndex | pd.PeriodIndex)
-            else dims
-        )
-        dims = ["sample", "time"] if dims == ["path", "step"] else dims
-        return xr.DataArray(
-            values.to_numpy(dtype=float, na_value=np.nan), [*map(as_index, values.axes)], dims
-        )
+        return from_wide_form(values, time_dim)
     array = as_floats(values) if np.ma.isMaskedArray(values) else np.asarray(values)
     if array.ndim < 2:
         raise ConfregError(
