@@ -1,19 +1,21 @@
 """Making threads pay: their number, BLAS's own, and the memory allocator."""
 
-import ctypes
+import contextlib
 import functools
 import itertools
 import os
-import platform
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import threadpoolctl
 
 _HELPERS = 4
+# Two blocks of trajectories, or the design batch of 100 steps. More would hold on to users' memory.
+_LARGE_ARRAY_BYTES = 8 << 20
 
 
 def available_cores() -> int:
@@ -21,9 +23,57 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
+class _SharedLimit:
+    """Holds the pools that the whole process shares at one thread, until the last call ends.
+
+    They are set and restored from a short-lived thread. That leaves alone the settings that each
+    thread has for itself, and threadpoolctl lets only one living thread set a shared pool.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.n_holders = 0
+        self.limits: dict[threadpoolctl.ThreadpoolController, Any] = {}
+
+    @contextlib.contextmanager
+    def held(self, pools: threadpoolctl.ThreadpoolController) -> Iterator[None]:
+        with self.lock:
+            self.n_holders += 1
+        try:
+            with self.lock:
+                if pools not in self.limits:
+                    _on_own_thread(self._limit, pools)
+            yield
+        finally:
+            with self.lock:
+                self.n_holders -= 1
+                if not self.n_holders:
+                    _on_own_thread(self._restore)
+
+    def _limit(self, pools: threadpoolctl.ThreadpoolController) -> None:
+        self.limits[pools] = pools.limit(limits=1)
+
+    def _restore(self) -> None:
+        while self.limits:
+            _, newest = self.limits.popitem()
+            newest.restore_original_limits()
+
+
+def _on_own_thread(function: Callable[..., None], *arguments: Any) -> None:
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(function, *arguments).result()
+
+
+_SHARED_LIMIT = _SharedLimit()
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
     """Limit BLAS to one thread: our own threads fill the cores, and sums then do not depend on their number."""
-    return _thread_pools(len(sys.modules)).limit(limits=1)
+    pools = _thread_pools(len(sys.modules))
+    # The inner limit is for the settings of this thread, such as OpenMP's.
+    with _SHARED_LIMIT.held(pools), pools.limit(limits=1):
+        yield
 
 
 @functools.lru_cache(maxsize=1)
@@ -34,15 +84,12 @@ def _thread_pools(n_modules: int) -> threadpoolctl.ThreadpoolController:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Stop glibc from returning each block's arrays to the system, where faulting them back triples the time.
+    """Have glibc reuse each block's arrays: faulting them back from the system doubles the time.
 
-    These are the thresholds that it would reach by itself, except in a Dask worker, which pins them
-    low.
+    It keeps freed memory up to twice the largest array that it has seen freed. So free one, as any
+    NumPy program may. No page of it is touched, and no setting is changed.
     """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)
+    np.empty(_LARGE_ARRAY_BYTES, dtype=np.uint8)
 
 
 def on_threads[S, T](function: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:

@@ -12,9 +12,10 @@ import numpy as np
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.engine.batches import Batch
+from pymc_confreg.engine.interrupts import interrupts_deferred
 from pymc_confreg.engine.workers import Job, Remote, Task, run_blocks
 from pymc_confreg.errors import check_count
-from pymc_confreg.threads import available_cores, one_blas_thread
+from pymc_confreg.threads import available_cores, keep_freed_memory, one_blas_thread
 
 _QUIET_SECONDS = 2.0
 
@@ -44,7 +45,7 @@ class Runner:
                     batch.n_blocks, remote.submit, remote.width or width, seconds=0.4
                 )
             elif width == 1 or batch.n_blocks == 1:
-                results = (run_blocks(job, range(i, i + 1))[0][0] for i in range(batch.n_blocks))
+                results = _in_this_thread(job, stack.enter_context(interrupts_deferred()))
             else:
                 pool = stack.enter_context(ThreadPoolExecutor(width, "pymc-confreg"))
                 results = _in_order(
@@ -65,6 +66,14 @@ class Runner:
             for block, start in blocks:
                 values[:, start : start + block.shape[1]] = block
         return values
+
+
+def _in_this_thread(job: Job, release_interrupt: Callable[[], None]) -> Generator[Any]:
+    """Run one block after another. An interrupt comes once the block under way has been handed over."""
+    keep_freed_memory()
+    for block in range(job.batch.n_blocks):
+        yield job(block)
+        release_interrupt()
 
 
 def _in_order(
