@@ -92,8 +92,8 @@ def from_paths(
     paths : DataTree, Dataset, DataArray, array_like, mapping or path
         Of a trace, the first of the groups ``predictions``, ``posterior_predictive`` and
         ``posterior`` that has the variables. Paths with ``chain`` and ``draw``, stacked or not, are
-        treated as MCMC draws. A DataFrame has a path in each row, unless its index has dates or a
-        name of time, such as "week".
+        treated as MCMC draws. In a DataFrame, time runs along the axis that has dates, or a name
+        such as "week" or ``time_dim``. If neither axis has dates or a name, each row is a path.
     var_names : str or sequence of str, optional
         The variables to use; all by default.
     independent : bool
