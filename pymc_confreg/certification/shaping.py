@@ -15,6 +15,7 @@ from pymc_confreg.certification.weighing import DESIGN_SHARE
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import LimitError, NotCertifiableError, check_probability
 from pymc_confreg.regions.bands import pointwise
+from pymc_confreg.regions.fixed import FixedCells
 from pymc_confreg.regions.protocol import Region
 from pymc_confreg.regions.shapes import Shape, read_shape
 from pymc_confreg.regions.support import Support
@@ -116,6 +117,7 @@ def confidence_region(
     design_size = min(_LARGE_DESIGN, max(_SMALL_DESIGN, plan.evidence.n))
     design = plan.design(min(deltas), side, most=design_size)
     family = fit_shape(design)
+    fixed = FixedCells.find(design)
     bands = [pointwise(design, level) for level in probs]
     previews = [
         preview(design, *pair, simulator.history) for pair in zip(bands, probs, strict=True)
@@ -134,7 +136,7 @@ def confidence_region(
         certificate = plan.certificate(
             tally, figures, band=i, confidence=confidence, method="clopper-pearson", prob=probs[i]
         )
-        region = FittedRegion(name, layout, geometry, study.support, spent)
+        region = FittedRegion(name, layout, geometry, study.support, spent, fixed)
         results[i] = CertifiedRegion(region, certificate, previews[i])
     return [results[i] for i in range(len(probs))] if np.ndim(prob) else results[0]
 

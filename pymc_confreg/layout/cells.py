@@ -182,7 +182,7 @@ class Layout:
         """Label an array shaped (cell, ...); its further axes become the ``leading`` dimensions."""
         variables = {}
         for name, rows in self.rows.items():
-            shaped = np.moveaxis(values[rows], 0, -1).reshape(*values.shape[1:], *self.shapes[name])
+            shaped = np.moveaxis(values[rows], 0, -1).reshape(values.shape[1:] + self.shapes[name])
             variables[name] = ((*leading, *self.dims(name)), shaped)
         return xr.Dataset(variables, coords=self.outputs.coords)
 
@@ -194,7 +194,12 @@ class Layout:
     def times(self) -> pd.Index:
         """Return the labels of the time dimension that all variables share."""
         dims = {self.time_dim(name) for name in self.names}
-        if len(dims) > 1 or None in dims:
+        if scalars := [name for name in self.names if self.time_dim(name) is None]:
+            raise ConfregError(
+                f"This question needs one time dimension, but {listing(scalars)} has no time. Leave "
+                "it out with var_names, or ask only whether it is inside, with certify or contains."
+            )
+        if len(dims) > 1:
             raise ConfregError(
                 f"Exit times need one time dimension, not {listing(dims)}. Choose variables with "
                 "var_names."

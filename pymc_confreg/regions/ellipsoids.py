@@ -10,9 +10,11 @@ from pymc_confreg.errors import ConfregError
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.regions.design import Design
 from pymc_confreg.regions.protocol import Region
+from pymc_confreg.regions.support import Support
 from pymc_confreg.regions.tuning import tune
 
 MAX_DIMENSIONS = 32
+_OUTLINE_POINTS = 121
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,17 +53,16 @@ class Ellipsoids(Region):
             :, None
         ]
 
-    def outline(self, first: int, second: int) -> Array:
-        """Trace the shadow, shaped (2, point), of one ellipsoid on the plane of two of its cells."""
-        rows = self.root.reshape(self.cells.size, -1)[
-            np.argsort(self.cells.ravel())[[first, second]]
-        ]
-        axes, lengths, _ = np.linalg.svd(rows, full_matrices=False)
-        angles = np.linspace(0, 2 * np.pi, 121)
-        return self.center[[first, second], None] + self.radius[first] * (axes * lengths) @ [
-            np.cos(angles),
-            np.sin(angles),
-        ]
+    def outlines(self, first: int, second: int, support: Support) -> list[Array]:
+        """Trace an ellipse if the two cells are of one ellipsoid, and a box if not."""
+        places = np.argsort(self.cells.ravel())[[first, second]]
+        owners, rows = np.divmod(places, self.cells.shape[1])
+        if owners[0] != owners[1]:
+            return super().outlines(first, second, support)
+        axes, lengths, _ = np.linalg.svd(self.root[owners[0], rows], full_matrices=False)
+        angles = np.linspace(0, 2 * np.pi, _OUTLINE_POINTS)
+        circle = self.radius[first] * np.array([np.cos(angles), np.sin(angles)])
+        return [self.center[[first, second], None] + (axes * lengths) @ circle]
 
     def widths(self) -> Array:
         """Share each volume among its cells, in proportion to their shadows."""

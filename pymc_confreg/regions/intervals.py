@@ -7,6 +7,7 @@ import numpy as np
 from pymc_confreg.arrays import Array, kernel
 from pymc_confreg.regions.design import Design
 from pymc_confreg.regions.protocol import Region
+from pymc_confreg.regions.support import Support
 
 # Covers the rounding in a score, so that the edges hold every value that scored within the
 # threshold.
@@ -127,6 +128,11 @@ class Intervals(Region):
             upper[joins, i] = np.maximum(upper[:, i], upper[:, i - 1])[joins]
             lower[joins, i - 1] = upper[joins, i - 1] = np.nan
         return lower, upper
+
+    def reported_widths(self, support: Support) -> Array:
+        """Return each cell's length within the support, or its number of whole values."""
+        lower, upper = support.clip(*self.pieces())
+        return np.nansum(upper - lower + self.integer[:, None], axis=1)
 
 
 def _limits(design: Design) -> tuple[Array, Array]:

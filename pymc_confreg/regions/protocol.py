@@ -1,11 +1,13 @@
 """What the library needs from a shape of region."""
 
-from typing import Protocol
+import itertools
+from typing import ClassVar, Protocol
 
 import numpy as np
 
 from pymc_confreg.arrays import Array, kernel
 from pymc_confreg.layout.cells import Layout
+from pymc_confreg.regions.support import Support
 
 
 class Region(Protocol):
@@ -14,6 +16,12 @@ class Region(Protocol):
     Trajectories come as a (cell, trajectory) matrix; a cell is one variable at one time and label.
     Values that are not finite arrive as NaN, and the library counts them outside whatever a region
     answers.
+
+    Attributes
+    ----------
+    judges_steps : bool
+        Whether the steps seen so far can be judged without the rest. False for a constraint, which
+        takes whole trajectories.
 
     Examples
     --------
@@ -39,6 +47,8 @@ class Region(Protocol):
     >>> round(cr.confidence_region(noise, shape=tube, random_seed=1).size)
     6
     """
+
+    judges_steps: ClassVar[bool] = True
 
     def scores(self, values: Array) -> Array:
         """Score each cell of each trajectory. A trajectory's score is the largest of its cells'."""
@@ -68,6 +78,19 @@ class Region(Protocol):
         """Return each cell's extent, such that their product over one step is that step's volume."""
         lower, upper = self.pieces()
         return np.nansum(upper - lower, axis=1)
+
+    def reported_widths(self, support: Support) -> Array:
+        """Return the extents for summaries. A shape that can may leave out what is past the support."""
+        return self.widths()
+
+    def outlines(self, first: int, second: int, support: Support) -> list[Array]:
+        """Trace the shadow on the plane of two cells, as closed curves shaped (2, point): by default, boxes."""
+        ends = np.stack(support.clip(*self.pieces()), axis=2)
+        return [
+            np.array([[left, right, right, left, left], [bottom, bottom, top, top, bottom]])
+            for (left, right), (bottom, top) in itertools.product(ends[first], ends[second])
+            if np.isfinite([left, right, bottom, top]).all()
+        ]
 
 
 @kernel

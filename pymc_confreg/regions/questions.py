@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xarray as xr
@@ -59,6 +59,8 @@ class Band:
 @dataclass(frozen=True, eq=False)
 class Verdicts(Region):
     """A region known only by a test of trajectories. After loading from a file, even the test is gone."""
+
+    judges_steps: ClassVar[bool] = False
 
     cells: int
     test: Callable[[Array], Array] | None = None

@@ -53,6 +53,10 @@ class Support:
         """Whether any cell has a limit."""
         return bool(self.low.max() > -np.inf or self.high.min() < np.inf)
 
+    def clip(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """Cut intervals, whose ends are (cell, piece), off at the limits."""
+        return np.maximum(lower, self.low[:, None]), np.minimum(upper, self.high[:, None])
+
     def screen(self, values: Array) -> tuple[Array, int, int]:
         """Turn infinities into NaN, then clip. Also count the trajectories that were not finite, and clipped."""
         broken = clipped = 0

@@ -11,7 +11,6 @@ from pymc_confreg.arrays import as_names
 from pymc_confreg.certification.exits import ExitTimes
 from pymc_confreg.errors import ConfregError, check_count
 from pymc_confreg.layout.labels import as_index
-from pymc_confreg.regions.ellipsoids import Ellipsoids
 from pymc_confreg.report.canvas import Canvas, time_places
 from pymc_confreg.report.region_plot import tracks
 from pymc_confreg.results.certificate import percent
@@ -57,28 +56,9 @@ def plot_phase(
     canvas = Canvas(["phase plane"], backend, (7.0, 4.5), pc_kwargs)
     (target,), color = canvas.targets, canvas.colors[0]
     label = f"holds {percent(1 - float(np.max(result.delta)))} of whole paths"
-    geometry = result.region.geometry
-    lower, upper = result.region.pieces
     stride = check_count("every", max(1, len(pair[0].cells) // 25) if every is None else every)
     for i, j in zip(pair[0].cells[::stride], pair[1].cells[::stride], strict=True):
-        together = (
-            isinstance(geometry, Ellipsoids)
-            and result.region.layout.group[i] == result.region.layout.group[j]
-        )
-        if together:
-            outlines = [geometry.outline(i, j)]  # type: ignore[attr-defined]
-        else:
-            boxes = [
-                (a, b, c, d)
-                for a, b in zip(lower[i], upper[i], strict=True)
-                for c, d in zip(lower[j], upper[j], strict=True)
-            ]
-            outlines = [
-                np.array([[a, b, b, a, a], [c, c, d, d, c]])
-                for a, b, c, d in boxes
-                if np.isfinite([a, b, c, d]).all()
-            ]
-        for outline in outlines:
+        for outline in result.region.geometry.outlines(i, j, result.region.support):
             canvas.draw("line", label, *outline, target, color=color, width=1, alpha=0.7)
     cells = np.array([track.cells for track in pair])
     for path in np.moveaxis(result.preview.examples[cells, :3], 2, 0):

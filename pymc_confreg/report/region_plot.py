@@ -12,8 +12,6 @@ from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.errors import ConfregError, LimitError, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.layout.labels import as_index
-from pymc_confreg.layout.reading import read_paths
-from pymc_confreg.regions.questions import Verdicts
 from pymc_confreg.report.canvas import Canvas, time_places
 from pymc_confreg.report.summaries import as_results
 from pymc_confreg.results.certificate import percent
@@ -125,10 +123,10 @@ def plot_region(
     real = (
         np.empty((layout.size, 0))
         if observed is None
-        else read_paths(layout, observed, partial=True)[0]
+        else widest.region.read(observed, partial=True)[0]
     )
     outside = np.zeros(real.shape, dtype=bool)
-    if real.size and not isinstance(widest.region.geometry, Verdicts):
+    if real.size and widest.region.geometry.judges_steps:
         outside = widest.region.outside(widest.region.support.screen(real)[0]) & ~np.isnan(real)
     canvas = Canvas([track.title for track in shown], backend, (8.5, 3.0), pc_kwargs)
     histories = [_history(widest, track, history) for track in shown]
@@ -161,9 +159,10 @@ def plot_region(
             _draw_region(canvas, target, one, track, x, frame, alpha=0.25 + 0.2 * min(depth, 3))
         for i, (name, other) in enumerate((compare or {}).items()):
             _draw_outline(canvas, target, canvas.text(name), other, track, x, i)
-        for path in preview.examples[cells, :num_samples].T if not track.n_states else ():
+        line_x, line_cells = _line_points(x, cells)
+        for path in preview.examples[line_cells, :num_samples].T if not track.n_states else ():
             canvas.draw(
-                "line", "simulated paths", x, path, target, color="gray", width=0.6, alpha=0.7
+                "line", "simulated paths", line_x, path, target, color="gray", width=0.6, alpha=0.7
             )
         if pointwise and not track.n_states:
             held = np.nan if layout.by else float(widest.certificate.joint["pointwise_coverage"])
@@ -171,21 +170,20 @@ def plot_region(
                 f" (holds {held:.0%})" if np.isfinite(held) else ""
             )
             dashed = canvas.backend.get_default_aes("linestyle", 2, {})[1]
-            for edge in (preview.pointwise_lower[cells], preview.pointwise_upper[cells]):
+            for edge in (preview.pointwise_lower[line_cells], preview.pointwise_upper[line_cells]):
                 if np.isfinite(edge).all():
                     canvas.draw(
                         "line",
                         label,
-                        x,
+                        line_x,
                         edge,
                         target,
                         color=canvas.colors[1],
                         linestyle=dashed,
                         width=1.3,
                     )
-        canvas.draw(
-            "line", "center", x, preview.center[cells], target, color=canvas.colors[0], width=2
-        )
+        center = preview.center[line_cells]
+        canvas.draw("line", "center", line_x, center, target, color=canvas.colors[0], width=2)
         for path, left in zip(real[cells].T, outside[cells].T, strict=True):
             canvas.dots("held out", x, path, target, 3.8 if len(x) < 150 else 1.5, color=canvas.ink)
             if left.any():
@@ -234,10 +232,27 @@ def _history(result: CertifiedRegion, track: Track, count: int | None) -> tuple[
     return pd.Index([]), np.empty(0)
 
 
+def _box_sides(x: Array) -> Array:
+    """Return the left and right end, (step, 2), of a box around each step."""
+    if len(x) == 1:
+        half = np.timedelta64(12, "h") if x.dtype.kind == "M" else 0.5
+        return np.stack([x - half, x + half], axis=1)
+    halves = np.diff(x) / 2
+    return np.stack([x - np.append(halves[0], halves), x + np.append(halves, halves[-1])], axis=1)
+
+
+def _line_points(x: Array, cells: Array) -> tuple[Array, Array]:
+    """Return the places and cells of a line. A single value, which would not show, spans its box."""
+    if len(x) == 1:
+        return _box_sides(x)[0], np.repeat(cells, 2)
+    return x, cells
+
+
 def _draw_outline(
     canvas: Canvas, target: Any, label: str, result: CertifiedRegion, track: Track, x: Array, i: int
 ) -> None:
     lower, upper = (end[track.cells] for end in result.region.pieces)
+    line_x, steps = _line_points(x, np.arange(len(x)))
     color = canvas.colors[(3 + i) % 6]
     style = canvas.backend.get_default_aes("linestyle", 4, {})[2 + i % 2]
     if track.n_states or (np.isfinite(lower).sum(axis=1) > 1).any():
@@ -252,7 +267,9 @@ def _draw_outline(
             )
         return
     for edge in (np.nanmin(lower, axis=1), np.nanmax(upper, axis=1)):
-        canvas.draw("line", label, x, edge, target, color=color, linestyle=style, width=1.4)
+        canvas.draw(
+            "line", label, line_x, edge[steps], target, color=color, linestyle=style, width=1.4
+        )
 
 
 def _draw_region(
@@ -289,18 +306,7 @@ def _draw_region(
                 )
         return
     # Pieces of neighbouring steps need not connect, so each is a box as wide as its step.
-    halves = (
-        np.diff(x) / 2
-        if len(x) > 1
-        else np.array([np.timedelta64(12, "h") if x.dtype.kind == "M" else 0.5])
-    )
-    sides = np.stack(
-        [
-            x - np.append(halves[:1], halves)[: len(x)],
-            x + np.append(halves, halves[-1:])[-len(x) :],
-        ],
-        axis=1,
-    )
+    sides = _box_sides(x)
     pad = 0.35 * bool(track.n_states)
     for bottom, top in zip(low.T - pad, high.T + pad, strict=True):
         if canvas.name == "matplotlib":

@@ -15,9 +15,8 @@ from pymc_confreg.errors import ConfregError, NotCertifiableError, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.layout.labels import positions
 from pymc_confreg.layout.reading import read_paths
-from pymc_confreg.regions.intervals import Intervals
+from pymc_confreg.regions.fixed import FixedCells
 from pymc_confreg.regions.protocol import Region, any_by
-from pymc_confreg.regions.questions import Verdicts
 from pymc_confreg.regions.support import Support
 
 
@@ -33,6 +32,8 @@ class FittedRegion:
         The set itself.
     evidence : mapping
         Fingerprints of the draws or stored paths that shaped or calibrated it.
+    fixed : FixedCells or None
+        The cells that never varied, at which real trajectories may be off by a rounding error.
     """
 
     name: str
@@ -40,6 +41,7 @@ class FittedRegion:
     geometry: Region
     support: Support
     evidence: Mapping[str, Array] = field(default_factory=dict)
+    fixed: FixedCells | None = None
 
     def __repr__(self) -> str:
         return f"<Region {self.name!r} for {listing(self.layout.names)}>"
@@ -64,16 +66,12 @@ class FittedRegion:
     @cached_property
     def pieces(self) -> tuple[Array, Array]:
         """The ends, (cell, piece), of the intervals within the support."""
-        low, high = self.support.low[:, None], self.support.high[:, None]
-        lower, upper = self.geometry.pieces()
-        return np.maximum(lower, low), np.minimum(upper, high)
+        return self.support.clip(*self.geometry.pieces())
 
     @cached_property
     def widths(self) -> Array:
         """Each cell's length, or its number of whole values."""
-        if not isinstance(self.geometry, Intervals):
-            return self.geometry.widths()
-        return np.nansum(self.pieces[1] - self.pieces[0] + self.layout.integer[:, None], axis=1)
+        return self.geometry.reported_widths(self.support)
 
     @property
     def lower(self) -> xr.Dataset:
@@ -90,9 +88,14 @@ class FittedRegion:
         outside = self.geometry.outside(values)
         return outside | np.isnan(values) if has_nan else outside
 
-    def _exits(self, paths: Any, partial: bool) -> tuple[Array, xr.DataArray]:
+    def read(self, paths: Any, partial: bool = False) -> tuple[Array, xr.DataArray]:
+        """Return a user's trajectories as a matrix, and an array with the labels that count them."""
         values, counter = read_paths(self.layout, paths, partial)
-        if partial and isinstance(self.geometry, Verdicts):
+        return self.fixed.unrounded(values) if self.fixed else values, counter
+
+    def _exits(self, paths: Any, partial: bool) -> tuple[Array, xr.DataArray]:
+        values, counter = self.read(paths, partial)
+        if partial and not self.geometry.judges_steps:
             raise ConfregError(
                 "A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band."
             )
@@ -102,7 +105,7 @@ class FittedRegion:
 
     def read_real(self, paths: Any) -> tuple[Array, xr.DataArray, dict[str, Array]]:
         """Read real trajectories as new evidence, with their fingerprints."""
-        values, counter = read_paths(self.layout, paths)
+        values, counter = self.read(paths)
         if "draw" in counter.coords or "draw" in counter.dims:
             raise ConfregError(
                 "These paths have a 'draw', so they come from a posterior. Pass real trajectories."

@@ -10,7 +10,6 @@ import xarray as xr
 
 from pymc_confreg.errors import listing
 from pymc_confreg.regions.protocol import log_size
-from pymc_confreg.regions.questions import Verdicts
 from pymc_confreg.results import storage
 from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.results.fitted import FittedRegion
@@ -95,7 +94,8 @@ class CertifiedRegion:
         ----------
         paths : Dataset, DataArray, Series, DataFrame, array_like or a mapping by variable
             Matched by label where there are labels. Further dimensions, or leading axes, count
-            trajectories. NaN counts as outside, and missing labels are an error.
+            trajectories. NaN counts as outside, and missing labels are an error. Where a region was
+            shaped on one fixed value, such as a known start, a rounding of it counts as that value.
         partial : bool
             Judge only the points that are there: missing labels and NaN are not yet seen.
 
@@ -126,13 +126,17 @@ class CertifiedRegion:
         return storage.to_datatree(self.region, self.certificate, self.preview)
 
     def to_netcdf(self, path: str | os.PathLike[str]) -> None:
-        """Save the result for :func:`load`. If the write fails, a file already at ``path`` stays whole."""
+        """Save the result for :func:`load`.
+
+        Only an earlier result is replaced, and its permissions are kept. If the write fails, that
+        file stays whole.
+        """
         storage.write(self.to_datatree(), path)
 
     def describe(self) -> list[str]:
         """State the guarantee in one sentence, then what it rests on."""
         region, certificate = self.region, self.certificate
-        kind = "the constraint" if isinstance(region.geometry, Verdicts) else "the region"
+        kind = "the region" if region.geometry.judges_steps else "the constraint"
         lines = [
             certificate.sentence(f"{kind} ({region.name}) for {listing(region.layout.names)}"),
             *certificate.notes(),

@@ -1,78 +1,68 @@
-"""Results as DataTree groups and netCDF files. Only numbers and text are stored, never code."""
+"""Results as DataTree groups and netCDF files. Only numbers and text are stored, never code.
 
-import dataclasses
+A result is marked with the first format that can hold it. So an earlier release either reads it
+rightly, or refuses it.
+"""
+
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ConfregError
 from pymc_confreg.layout.cells import Layout
-from pymc_confreg.regions.ellipsoids import Ellipsoids
-from pymc_confreg.regions.intervals import Intervals
-from pymc_confreg.regions.questions import Verdicts
-from pymc_confreg.regions.states import StateSets, WithStates
-from pymc_confreg.regions.support import Support
+from pymc_confreg.regions.fixed import FixedCells
+from pymc_confreg.results import files
 from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.preview import Preview
+from pymc_confreg.results.records import RECORDS
+from pymc_confreg.results.stored_labels import format_needed, from_stored, to_stored
 
-FORMAT = 1
+FORMAT = 2
 GROUP = "confidence_region"
-# The names of these classes and of their fields are the format: renaming one needs a migration.
-_RECORDS = {
-    kind.__name__: kind
-    for kind in (
-        Intervals,
-        Ellipsoids,
-        StateSets,
-        WithStates,
-        Verdicts,
-        Support,
-        Certificate,
-        Preview,
-    )
-}
+_VERSION = "format_version"
+_BY_KIND = {record.kind: record for record in RECORDS}
+_BY_NAME = {record.name: record for record in RECORDS}
 
 
 def to_datatree(region: FittedRegion, certificate: Certificate, preview: Preview) -> xr.DataTree:
     """Lay a result out as groups. ``edges`` and ``center`` are for people; the rest is for :func:`read`."""
     layout = region.layout
     edges = xr.concat([region.lower, region.upper], pd.Index(["lower", "upper"], name="ci_bound"))
-    groups = {
-        "edges": _plain_labels(edges),
-        "center": _plain_labels(layout.dataset(preview.center)),
+    packer = _Packer()
+    packer.add_dataset(edges, "edges")
+    packer.add_dataset(layout.dataset(preview.center), "center")
+    parts = {
+        "outputs": layout.outputs,
+        "geometry": region.geometry,
+        "support": region.support,
+        "evidence": dict(region.evidence),
+        "certificate": certificate,
+        "preview": preview,
+        "name": region.name,
+        "by": layout.by,
     }
-    content = {"outputs": layout.outputs, "geometry": region.geometry, "support": region.support}
-    content |= {"evidence": dict(region.evidence), "certificate": certificate, "preview": preview}
-    index = _pack(content | {"name": region.name, "by": layout.by}, "parts", groups)
-    groups[""] = xr.Dataset(attrs={"format_version": FORMAT, "index": json.dumps(index)})
+    if fixed := region.fixed:
+        # Plain arrays, which an earlier release passes over.
+        parts["fixed"] = {"cells": fixed.cells, "value": fixed.value, "margin": fixed.margin}
+    index = json.dumps(packer.pack(parts, "parts"))
+    root = xr.Dataset(attrs={_VERSION: packer.format, "index": index})
+    groups = packer.groups | {"arrays": xr.Dataset(packer.arrays), "": root}
     return xr.DataTree.from_dict({f"{GROUP}/{name}": group for name, group in groups.items()})
 
 
 def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
-    """Write beside ``path``, then move into place."""
+    """Save a tree, in place of nothing but an earlier result."""
     target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"The folder {target.parent} does not exist.")
-    if target.is_file() and target.stat().st_size and h5py.is_hdf5(target):
-        with h5py.File(target) as existing:
-            if set(existing) - {GROUP}:
-                raise ConfregError(
-                    f"{path} holds other data, which saving here would erase. Choose another "
-                    "path, or add result.to_datatree() to the trace with idata.update and save "
-                    "that."
-                )
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".confreg-") as folder:
-        draft = Path(folder, target.name)
-        tree.to_netcdf(draft, engine="h5netcdf")
-        draft.replace(target)
+    files.check_replaceable(target, GROUP, _VERSION)
+    # In memory first: HDF5 crashes the process if a disk fills under it.
+    files.replace(target, tree.to_netcdf(engine="h5netcdf"))
 
 
 def read(source: str | os.PathLike[str] | xr.DataTree) -> tuple[FittedRegion, Certificate, Preview]:
@@ -81,56 +71,65 @@ def read(source: str | os.PathLike[str] | xr.DataTree) -> tuple[FittedRegion, Ce
         with xr.open_datatree(source, engine="h5netcdf") as opened:
             return read(opened)
     tree: Any = source.children.get(GROUP, source)
-    if "format_version" not in tree.attrs:
+    if _VERSION not in tree.attrs:
         raise ConfregError(
             f"There is no saved result here (no group {GROUP!r}). Pass what to_netcdf wrote."
         )
-    if tree.attrs["format_version"] > FORMAT:
+    if tree.attrs[_VERSION] > FORMAT:
         raise ConfregError(
-            f"This result has format {tree.attrs['format_version']}, and this version of "
+            f"This result has format {tree.attrs[_VERSION]}, and this version of "
             f"pymc-confreg reads up to {FORMAT}. Upgrade pymc-confreg."
         )
     parts = _unpack(json.loads(tree.attrs["index"]), tree)
     layout = Layout(parts["outputs"], parts["by"])
+    if fixed := parts.get("fixed"):
+        fixed = FixedCells(fixed["cells"], fixed["value"], fixed["margin"])
     region = FittedRegion(
-        parts["name"], layout, parts["geometry"], parts["support"], parts["evidence"]
+        parts["name"], layout, parts["geometry"], parts["support"], parts["evidence"], fixed
     )
     return region, parts["certificate"], parts["preview"]
 
 
-def _pack(item: Any, path: str, groups: dict[str, xr.Dataset]) -> Any:
-    """Describe an item in JSON, moving its arrays into ``groups``."""
-    if isinstance(item, np.ndarray):
-        name = f"array_{len(groups.setdefault('arrays', xr.Dataset()))}"
-        groups["arrays"][name] = (
-            [f"{name}_axis_{i}" for i in range(item.ndim)],
-            item.copy(),
-            {"of": path},
-        )
+class _Packer:
+    """Describes items in JSON, and gathers their arrays and datasets, and the format that they need."""
+
+    def __init__(self) -> None:
+        self.groups: dict[str, xr.Dataset] = {}
+        self.arrays: dict[str, xr.Variable] = {}
+        self.format = 1
+
+    def pack(self, item: Any, path: str) -> Any:
+        if isinstance(item, str | int | float | tuple | None):
+            return item
+        if isinstance(item, np.ndarray):
+            return self.add_array(item, path)
+        if isinstance(item, xr.Dataset):
+            return self.add_dataset(item, path)
+        if isinstance(item, dict):
+            prefix = f"{path}_".removeprefix("parts_")
+            return {"fields": {key: self.pack(item[key], f"{prefix}{key}") for key in item}}
+        return self.add_record(item, path)
+
+    def add_array(self, array: Array, path: str) -> dict[str, Any]:
+        name = f"array_{len(self.arrays)}"
+        dims = [f"{name}_axis_{i}" for i in range(array.ndim)]
+        self.arrays[name] = xr.Variable(dims, array.copy(), {"of": path})
         return {"array": name}
-    if isinstance(item, xr.Dataset):
-        groups[path] = _plain_labels(item)
-        return {"dataset": path, "order": list(item)}
-    if isinstance(item, dict):
-        return {
-            "fields": {
-                key: _pack(value, f"{path}_{key}".removeprefix("parts_"), groups)
-                for key, value in item.items()
-            }
-        }
-    if _RECORDS.get(type(item).__name__) is type(item):
-        fields = {
-            field.name: getattr(item, field.name)
-            for field in dataclasses.fields(item)
-            if field.name != "test"
-        }
-        return _pack(fields, path, groups) | {"record": type(item).__name__}
-    if not isinstance(item, str | int | float | tuple | None):
-        raise ConfregError(
-            f"A region of type {type(item).__name__} cannot be saved. Save result.lower and "
-            "result.upper."
-        )
-    return item
+
+    def add_dataset(self, data: xr.Dataset, path: str) -> dict[str, Any]:
+        self.groups[path] = to_stored(data)
+        self.format = max(self.format, format_needed(self.groups[path]))
+        return {"dataset": path, "order": list(data)}
+
+    def add_record(self, item: Any, path: str) -> dict[str, Any]:
+        record = _BY_KIND.get(type(item))
+        if record is None:
+            raise ConfregError(
+                f"A region of type {type(item).__name__} cannot be saved. Save result.lower and "
+                "result.upper."
+            )
+        fields = {stored: getattr(item, own) for stored, own in record.fields.items()}
+        return self.pack(fields, path) | {"record": record.name}
 
 
 def _unpack(entry: Any, tree: Any) -> Any:
@@ -139,49 +138,10 @@ def _unpack(entry: Any, tree: Any) -> Any:
     if "array" in entry:
         return np.array(tree["arrays"][entry["array"]].values)
     if "dataset" in entry:
-        return _own_labels(
-            tree[entry["dataset"]].to_dataset(inherit=False).compute()[entry["order"]]
-        )
+        stored = tree[entry["dataset"]].to_dataset(inherit=False).compute()
+        return from_stored(stored[entry["order"]])
     fields = {key: _unpack(value, tree) for key, value in entry["fields"].items()}
-    return _RECORDS[entry["record"]](**fields) if "record" in entry else fields
-
-
-def _plain_labels(data: xr.Dataset) -> xr.Dataset:
-    """Recode the labels that netCDF has no type for."""
-    data = data.copy(deep=True)
-    for dim, index in data.indexes.items():
-        if isinstance(index, pd.PeriodIndex):
-            data = data.assign_coords({dim: (dim, index.to_timestamp(), {"period": index.freqstr})})
-        elif getattr(index, "tz", None):
-            data = data.assign_coords(
-                {dim: (dim, index.tz_convert(None), {"time_zone": str(index.tz)})}
-            )
-        elif index.dtype.kind == "O":
-            is_text = all(isinstance(label, str) for label in index)
-            texts = [
-                label if is_text else json.dumps(label, default=_json_label) for label in index
-            ]
-            data = data.assign_coords({dim: (dim, np.array(texts), {} if is_text else {"json": 1})})
-    return data
-
-
-def _json_label(label: Any) -> Any:
-    return label.item() if isinstance(label, np.generic) else str(label)
-
-
-def _own_labels(data: xr.Dataset) -> xr.Dataset:
-    for dim, index in data.indexes.items():
-        attrs = data[dim].attrs
-        if "period" in attrs:
-            data = data.assign_coords({dim: index.to_period(attrs["period"])})
-        elif "time_zone" in attrs:
-            data = data.assign_coords(
-                {dim: index.tz_localize("UTC").tz_convert(attrs["time_zone"])}
-            )
-        elif "json" in attrs:
-            labels = [
-                tuple(label) if isinstance(label, list) else label
-                for label in map(json.loads, index)
-            ]
-            data = data.assign_coords({dim: pd.Index(labels, tupleize_cols=False)})
-    return data.drop_encoding()
+    if "record" not in entry:
+        return fields
+    record = _BY_NAME[entry["record"]]
+    return record.kind(**{record.fields[stored]: value for stored, value in fields.items()})
