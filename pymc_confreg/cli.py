@@ -1,14 +1,23 @@
 """The ``pymc-confreg`` command. Imports wait until they are needed, so that ``--help`` answers at once."""
 
 import argparse
+import contextlib
 import json
 import sys
+import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import pymc_confreg as cr
 
-_STATUS = "exit status: 0 the level is certified; 1 it is not; 2 the input cannot be used."
+_CERTIFIED = 0
+_NOT_CERTIFIED = 1
+_UNUSABLE_INPUT = 2
+_FAILED = 3
+_STATUS = (
+    f"exit status: {_CERTIFIED} the level is certified; {_NOT_CERTIFIED} it is not; "
+    f"{_UNUSABLE_INPUT} the input cannot be used; {_FAILED} an unexpected failure."
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,30 +98,59 @@ def _is_proved(verdict: Any) -> bool:
     return verdict == "proved" if isinstance(verdict, str) else bool((verdict == "proved").all())
 
 
+def _say(text: str, stream: TextIO) -> None:
+    """Print in whatever encoding the console has."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    if not "δ".encode(encoding, "ignore"):
+        text = text.replace("δ", "delta")
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def _say_json(certified: bool, summary: dict[str, Any], notes: list[str]) -> None:
+    report = {"certified": certified, "summary": summary, "notes": notes}
+    _say(json.dumps(report, indent=2), sys.stdout)
+
+
+def _save_and_report(result: Any, arguments: argparse.Namespace) -> int:
+    """Save first: nothing that happens to the console may lose the result."""
+    if arguments.output:
+        result.to_netcdf(arguments.output)
+    if arguments.figure:
+        cr.plot_region(result).savefig(arguments.figure, dpi=130)
+        _say(f"Saved {arguments.figure}", sys.stderr)
+    table = cr.summary(result)
+    certified = _is_proved(result.verdict)
+    if arguments.json:
+        rows = json.loads(table.to_json(orient="index", double_precision=15))
+        _say_json(certified, rows, table.attrs["notes"])
+    else:
+        _say(str(table), sys.stdout)
+    return _CERTIFIED if certified else _NOT_CERTIFIED
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        return _save_and_report(_result(arguments), arguments)
+    except cr.NotCertifiableError as error:
+        if arguments.json:
+            _say_json(False, {}, [str(error)])
+        _say(f"pymc-confreg: {error}", sys.stderr)
+        return _NOT_CERTIFIED
+    except (ValueError, OSError) as error:
+        message = f"pymc-confreg: {error}"
+        if isinstance(error, OSError) and "trace" in arguments:
+            message += f" (reading {arguments.trace} or writing the output)"
+        _say(message, sys.stderr)
+        return _UNUSABLE_INPUT
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
-        result = _result(arguments)
-        table = cr.summary(result)
-        certified = _is_proved(result.verdict)
-        rows = json.loads(table.to_json(orient="index", double_precision=15))
-        report = {"certified": certified, "summary": rows, "notes": table.attrs["notes"]}
-        print(json.dumps(report, indent=2) if arguments.json else table)
-        if arguments.output:
-            result.to_netcdf(arguments.output)
-        if arguments.figure:
-            cr.plot_region(result).savefig(arguments.figure, dpi=130)
-            print(f"Saved {arguments.figure}", file=sys.stderr)
-    except (ValueError, OSError) as error:
-        refused = isinstance(error, cr.NotCertifiableError)
-        if refused and arguments.json:
-            print(json.dumps({"certified": False, "summary": {}, "notes": [str(error)]}, indent=2))
-        source = (
-            f" (reading {arguments.trace} or writing the output)"
-            if isinstance(error, OSError) and "trace" in arguments
-            else ""
-        )
-        print(f"pymc-confreg: {error}{source}", file=sys.stderr)
-        return 1 if refused else 2
-    return 0 if certified else 1
+        return _run(arguments)
+    except Exception:
+        # Left to Python, this would exit with 1, and pass for a verdict.
+        with contextlib.suppress(OSError, ValueError):
+            _say(traceback.format_exc(), sys.stderr)
+        return _FAILED
