@@ -13,7 +13,6 @@ import pytest
 from distributed import Client, LocalCluster
 
 import pymc_confreg as cr
-from models import neural_network, nile, panel, volatility
 from tests.helpers import posterior
 
 DRAWS = posterior(a=(0.5, 0.1))
@@ -157,8 +156,3 @@ for call in (
 """
     cap = lambda: resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
     subprocess.run([sys.executable, "-c", program], check=True, preexec_fn=cap)
-
-
-@pytest.mark.parametrize("model", [nile, volatility, panel, neural_network])
-def test_worked_models_certify_by_default(model):
-    assert np.all(model.run().delta == 0.05)

@@ -1,0 +1,73 @@
+"""The worked models, against forecasts by hand from the same fit."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+
+from models import neural_network, nile, panel, volatility
+from tests.helpers import RISK, resampled
+
+N = 100_000
+
+
+def nile_by_hand(p, model, rng):
+    steps = p["step_sd"][:, None] * rng.normal(size=(N, 20))
+    level = p["level"][:, -1:] + steps.cumsum(axis=1)
+    return {"level": level, "flow": rng.normal(level, p["noise_sd"][:, None])}
+
+
+def volatility_by_hand(p, model, rng):
+    swing = np.log(p["sd"][:, -1]) - p["log_sd"]
+    growth = np.empty((N, 12))
+    for step in range(12):
+        swing = rng.normal(p["persistence"] * swing, p["shock_sd"])
+        growth[:, step] = rng.normal(p["mean"], np.exp(p["log_sd"] + swing))
+    return {"growth": growth}
+
+
+def panel_by_hand(p, model, rng):
+    last = model.rvs_to_values[model["sales"]].eval()[:, -1]
+    sales = np.empty((N, len(last), 12))
+    for step in range(12):
+        last = rng.normal(p["intercept"] + p["persistence"][:, None] * last, p["sigma"][:, None])
+        sales[..., step] = last
+    return {"sales": sales}
+
+
+def network_by_hand(p, model, rng):
+    x = np.ones((N, 16))
+    for step in range(15):
+        hidden = np.tanh(x[:, step, None] * p["w_in"] + p["bias"])
+        x[:, step + 1] = rng.normal((hidden * p["w_out"]).sum(axis=1), p["sigma"])
+    return {"x": x}
+
+
+@pytest.mark.parametrize(
+    ("example", "by_hand"),
+    [
+        (nile, nile_by_hand),
+        (volatility, volatility_by_hand),
+        (panel, panel_by_hand),
+        (neural_network, network_by_hand),
+    ],
+)
+def test_default_regions_hold_what_they_say(example, by_hand, monkeypatch):
+    sample, fits = pm.sample, []
+
+    def recording(model, **options):
+        fits.append((model, sample(model=model, **options)))
+        return fits[-1][1]
+
+    monkeypatch.setattr(pm, "sample", recording)
+    result = example.run()
+    ((model, idata),) = fits
+    rng = np.random.default_rng(0)
+    paths = by_hand(resampled(idata["posterior"].to_dataset(), N, rng), model, rng)
+    held = result.contains(paths).mean("sample")
+    certificate = result.certificate
+    assert np.all(result.delta == 0.05)
+    # A region that is too narrow, too wide or misplaced holds another share than it counted.
+    variance = held * (1 - held) * (1 / N + 1 / certificate.n_effective)
+    assert np.all(abs(held - certificate.coverage) < stats.norm.isf(RISK) * np.sqrt(variance))
+    assert np.all(stats.binom.cdf(held * N, N, 0.95) > RISK)
