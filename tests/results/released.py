@@ -129,7 +129,7 @@ def statements(result):
         "pointwise": [preview.pointwise_lower.tolist(), preview.pointwise_upper.tolist()],
         "inside": inside(result),
         "evidence": {name: prints.tolist() for name, prints in result.region.evidence.items()},
-        "sizes": [*np.ravel(result.size), *cr.summary(result)["mean_width"]],
+        "sizes": [*np.ravel(result.size), *cr.summary(result).get("mean_width", ())],
     }
     return json.loads(json.dumps(said))
 
