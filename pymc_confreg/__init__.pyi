@@ -2,13 +2,16 @@ from . import bounds as bounds
 from . import gp as gp
 from . import hmm as hmm
 from . import ode as ode
+from .backtesting import backtest as backtest
 from .certification.checking import Check as Check
 from .certification.checking import check as check
+from .certification.choosing import Choice as Choice
+from .certification.choosing import choose as choose
 from .certification.counting import certify as certify
 from .certification.exits import ExitTimes as ExitTimes
 from .certification.exits import exit_times as exit_times
+from .certification.recalibration import recalibrate as recalibrate
 from .certification.shaping import confidence_region as confidence_region
-from .certification.shaping import recalibrate as recalibrate
 from .certification.simulation import simulate as simulate
 from .draws import Draws as Draws
 from .errors import ConfregError as ConfregError
@@ -20,6 +23,7 @@ from .gp.rollouts import from_gp as from_gp
 from .hmm import HiddenMarkov as HiddenMarkov
 from .ode.sampling import from_ode as from_ode
 from .posterior import posterior_to_confidence as posterior_to_confidence
+from .predictions import forecast as forecast
 from .regions.design import Design as Design
 from .regions.protocol import Region as Region
 from .regions.questions import Band as Band
@@ -27,6 +31,7 @@ from .regions.questions import Constraint as Constraint
 from .regions.questions import always as always
 from .regions.questions import eventually as eventually
 from .regions.questions import reach_avoid as reach_avoid
+from .report.backtest_plot import plot_backtest as plot_backtest
 from .report.other_plots import plot_exits as plot_exits
 from .report.other_plots import plot_phase as plot_phase
 from .report.other_plots import plot_propagation as plot_propagation
@@ -36,6 +41,8 @@ from .results.certificate import Certificate as Certificate
 from .results.fitted import FittedRegion as FittedRegion
 from .results.result import CertifiedRegion as CertifiedRegion
 from .results.result import load as load
+from .simulators.contrasts import contrast as contrast
+from .simulators.derived import derive as derive
 from .simulators.dynamics import from_dynamics as from_dynamics
 from .simulators.function import from_function as from_function
 from .simulators.paths import from_paths as from_paths

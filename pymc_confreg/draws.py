@@ -30,6 +30,8 @@ class Draws:
         Whether the draws are known to be independent.
     identity : mapping of str to ndarray
         Values by which a draw is recognised in another call, if not ``values``.
+    path_names : tuple of str
+        Those of ``identity`` that are stored paths, not parameters.
     trace_repeats : Repeats, optional
         Which draws are copies, by the whole trace. By default ``identity`` or ``values`` tells.
 
@@ -47,6 +49,7 @@ class Draws:
     independent: bool = False
     identity: Mapping[str, Array] = field(default_factory=dict, repr=False)
     trace_repeats: Repeats | None = field(default=None, repr=False)
+    path_names: tuple[str, ...] = ()
 
     @classmethod
     def from_dataset(cls, posterior: xr.Dataset) -> "Draws":

@@ -6,6 +6,8 @@ from typing import Any
 
 from pymc_confreg.certification.shaping import confidence_region
 from pymc_confreg.errors import ConfregError, listing
+from pymc_confreg.simulators.derived import Derivation
+from pymc_confreg.simulators.derived import derive as derived
 from pymc_confreg.simulators.paths import from_paths
 
 
@@ -20,6 +22,7 @@ def posterior_to_confidence(
     sample_vars: str | Sequence[str] = (),
     time_dim: str | None = None,
     future: Any = None,
+    derive: Derivation | None = None,
     **options: Any,
 ) -> Any:
     """Certify a region that holds whole trajectories of a fitted PyMC model.
@@ -33,6 +36,8 @@ def posterior_to_confidence(
         ``posterior_predictive`` are used, and the result says which.
     var_names, steps, data, coords, sample_vars, time_dim, future
         As for :func:`from_pymc`.
+    derive : callable, optional
+        Certify this function of the trajectories instead; see :func:`derive`.
     **options
         ``prob``, ``confidence``, ``shape``, ``support``, ``random_seed`` and the other keywords of
         :func:`confidence_region`.
@@ -67,7 +72,7 @@ def posterior_to_confidence(
             time_dim=time_dim,
             future=future,
         )
-        return confidence_region(simulator, **options)
+        return confidence_region(derived(simulator, derive) if derive else simulator, **options)
     given = {
         "steps": steps,
         "data": data,
@@ -81,4 +86,5 @@ def posterior_to_confidence(
             f"{listing(needing_model or ['idata=None'])} needs the model. Pass it, or call this "
             "inside `with model:`."
         )
-    return confidence_region(from_paths(idata, var_names, time_dim=time_dim), **options)
+    simulator = from_paths(idata, var_names, time_dim=time_dim)
+    return confidence_region(derived(simulator, derive) if derive else simulator, **options)

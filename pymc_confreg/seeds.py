@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     SIMULATE = 3
     ORDER = 4
     SUMMARY = 5
+    BACKTEST = 6
 
 
 def read_seed(random_seed: Any) -> int:

@@ -13,7 +13,15 @@ from pytensor.tensor.random.op import RandomVariable
 from pymc_confreg.arrays import Array
 from pymc_confreg.binding.data import ModelData, own_data
 from pymc_confreg.binding.graph import ModelGraph
-from pymc_confreg.compilation.graph import Value, Varies, ancestors, apply, constant, substitute
+from pymc_confreg.compilation.graph import (
+    Value,
+    Varies,
+    ancestors,
+    apply,
+    constant,
+    noise_named,
+    substitute,
+)
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.operations import Shuffle
 from pymc_confreg.compilation.reference import Reference
@@ -108,7 +116,9 @@ class BoundModel:
             # A covariate with gaps keeps its imputed values.
             return self.lower(graph.observations(variable))
         else:
-            value = _alias(self.lower(graph.definition(variable)))
+            value = _alias(
+                noise_named(variable.name, lambda: self.lower(graph.definition(variable)))
+            )
         value.name = variable.name
         self.variables[value] = variable
         return value

@@ -31,10 +31,10 @@ def refuse_stuck_draws(simulator: Simulator, layout: Layout) -> None:
             "No chain of the trace ever moves, so its draws are no sample of a posterior. Sample "
             f"again, from better starting points. For a known system pass idata=None; {OPT_IN}"
         )
-    stored = [name for name in layout.names if draws.stored and name in draws.identity]
+    stored = [name for name in layout.names if name in draws.path_names] or [*draws.path_names]
     fixed = [name for name in stored if (draws.identity[name] == draws.identity[name][:1]).all()]
     observed = [] if simulator.history is None else list(simulator.history)
-    if fixed and (fixed == layout.names or set(fixed) & set(observed)):
+    if fixed and (fixed == stored or set(fixed) & set(observed)):
         raise NotCertifiableError(
             f"The stored paths of {listing(fixed)} are the same in every draw, as when they merely "
             "repeat the observations. Store predictions, with pm.sample_posterior_predictive."

@@ -4,7 +4,7 @@ docs/certificates.md has the rules and their measured error rates.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Protocol
 
 import numpy as np
@@ -170,6 +170,7 @@ class Chained(Evidence):
     notes: tuple[str, ...] = ()
     n: int = 0
     given: str = "posterior"
+    pool: Array = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pool", self.grid.ravel())

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.certification import weighing
@@ -19,15 +18,15 @@ from pymc_confreg.certification.tallies import (
 )
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
-from pymc_confreg.errors import ConfregError, check_count
+from pymc_confreg.errors import check_count
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.regions.design import Design
 from pymc_confreg.regions.protocol import Region
 from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.seeds import Purpose, stream
-from pymc_confreg.simulators.protocol import Simulator
-from pymc_confreg.simulators.randomness import audit_generator
+from pymc_confreg.simulators.protocol import COST_PER_VALUE, Simulator
+from pymc_confreg.simulators.randomness import checked_simulator
 
 _DESIGN_VALUES = 1 << 25
 _FEWEST_DESIGN_PATHS = 64
@@ -36,8 +35,8 @@ _POINTWISE_PATHS = 50_000
 # By default, aim for so many misses, which costs under 1% of width; on long runs accept few.
 _AMPLE_MISSES, _FEWEST_MISSES = 2500, 50
 _FEWEST_SAMPLES, _MOST_SAMPLES = 50_000, 2_000_000
-# The multiplications that a default run may take, and those that scoring one value is worth.
-_DEFAULT_COST, _COST_PER_VALUE = 4e10, 20
+# The multiplications that a default run may take.
+_DEFAULT_COST = 4e10
 
 type Keep[T] = Callable[[Array, Array, bool], T]
 
@@ -46,19 +45,13 @@ def chosen_layout(
     simulator: Simulator, var_names: Any, by: Any = None, everything: bool = False
 ) -> Layout:
     """Lay out the variables that a call asks for."""
-    if not isinstance(getattr(simulator, "outputs", None), xr.Dataset):
-        raise ConfregError(
-            f"The first argument must be a simulator, not {type(simulator).__name__}. Make one "
-            "with cr.from_pymc, cr.from_paths or another cr.from_ function, or call "
-            "cr.posterior_to_confidence."
-        )
+    checked_simulator(simulator)
     default = [
         str(name)
         for name, v in simulator.outputs.items()
         if everything or not v.attrs.get("on_request")
     ]
-    chosen = Layout(simulator.outputs).select(as_names(var_names) or default)
-    return Layout(chosen.outputs, as_names(by))
+    return Layout(simulator.outputs).select(as_names(var_names) or default, as_names(by))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +63,6 @@ class Study:
     support: Support
     seed: int
     runner: Runner
-
-    def __post_init__(self) -> None:
-        # Our own simulators audit their users' code when they are made.
-        if not type(self.simulator).__module__.startswith("pymc_confreg."):
-            audit_generator(self.simulator)
 
     def calibration(self, given: str, n_samples: int | None, delta: float) -> "Plan":
         """Plan to shape a region on some draws, and to choose its threshold on the others."""
@@ -99,7 +87,7 @@ class Study:
         return Plan(self, evidence, Purpose.CERTIFICATION, evidence.pool)
 
     def _default_size(self, delta: float) -> int:
-        affordable = _DEFAULT_COST / max(self.simulator.cost, _COST_PER_VALUE * self.layout.size)
+        affordable = _DEFAULT_COST / max(self.simulator.cost, COST_PER_VALUE * self.layout.size)
         wanted = min(max(_AMPLE_MISSES / delta, _FEWEST_SAMPLES), _MOST_SAMPLES)
         return int(max(_FEWEST_MISSES / delta, min(wanted, affordable)))
 

@@ -1,7 +1,7 @@
 """The smallest region at a level: shaped on one batch, calibrated on another."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,16 @@ import numpy as np
 from pymc_confreg.arrays import Array
 from pymc_confreg.certification.calibration import Scores, calibrate
 from pymc_confreg.certification.plan import Plan, Study, chosen_layout
-from pymc_confreg.certification.real import real_evidence
-from pymc_confreg.certification.tallies import Tally, preview, write_certificate
+from pymc_confreg.certification.tallies import Tally, preview
 from pymc_confreg.certification.weighing import DESIGN_SHARE
 from pymc_confreg.engine.runner import Runner
-from pymc_confreg.errors import LimitError, NotCertifiableError, check_probability
+from pymc_confreg.errors import (
+    ConfregError,
+    LimitError,
+    NotCertifiableError,
+    check_probability,
+    listing,
+)
 from pymc_confreg.regions.bands import pointwise
 from pymc_confreg.regions.fixed import FixedCells
 from pymc_confreg.regions.protocol import Region
@@ -177,62 +182,13 @@ def _worst_scores(
     return tally, Scores.join(kept)
 
 
-def recalibrate(
-    result: CertifiedRegion,
-    paths: Any,
-    *,
-    prob: float | None = None,
-    confidence: float | None = None,
-) -> CertifiedRegion:
-    """Rescale a region on real trajectories, for a claim that holds even if the model is wrong.
-
-    Parameters
-    ----------
-    result : CertifiedRegion
-    paths : Dataset, DataArray, DataFrame, array_like or mapping
-        Independent whole trajectories that the fit never saw, as for
-        :meth:`CertifiedRegion.contains`. Repeated ones count for less, and overlapping windows
-        of one series are refused.
-    prob, confidence : float, optional
-        By default those of ``result``.
-
-    Returns
-    -------
-    CertifiedRegion
-
-    Raises
-    ------
-    NotCertifiableError
-        If the trajectories are too few. The message says how many more are needed.
-
-    Examples
-    --------
-    >>> model = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 10)))
-    >>> result = cr.confidence_region(model, random_seed=1)
-    >>> real = 2 * np.random.default_rng(2).normal(size=(2000, 10))
-    >>> round(cr.recalibrate(result, real).size / result.size)
-    2
-    """
-    old, layout = result.region, result.region.layout
-    prob = check_probability(
-        "prob", (result.certificate.prob or result.preview.prob) if prob is None else prob
-    )
-    confidence = check_probability(
-        "confidence", result.confidence if confidence is None else confidence
-    )
-    values, counter, real = old.read_real(paths)
-    evidence = real_evidence(layout, values)
-    values, nonfinite, clipped = old.support.screen(values)
-    tally = Tally(counter.size, nonfinite, clipped)
-    scores = Scores.of(old.geometry, layout, values, evidence.pool)
-    threshold, figures = calibrate(scores, tally, evidence, miss_probability(prob), confidence)
-    spent = {
-        name: np.append(old.evidence.get(name, prints[:0]), prints) for name, prints in real.items()
-    }
-    region = replace(
-        old, geometry=old.geometry.at(threshold[layout.group]), evidence={**old.evidence, **spent}
-    )
-    certificate = write_certificate(
-        layout, evidence, tally, figures, confidence=confidence, method="clopper-pearson", prob=prob
-    )
-    return CertifiedRegion(region, certificate, result.preview)
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse faulty keywords for one region, before work that takes long."""
+    known = inspect.signature(confidence_region).parameters.keys() - {"simulator"}
+    if unknown := options.keys() - known:
+        raise ConfregError(
+            f"There is no option {listing(unknown)}. Choose from {listing(known, 20)}."
+        )
+    for name in options.keys() & {"prob", "confidence"}:
+        check_probability(name, options[name])
+    read_shape(options.get("shape", "band"), options.get("side", "both"))

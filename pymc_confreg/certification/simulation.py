@@ -1,15 +1,18 @@
 """Trajectories to look at."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from pymc_confreg.arrays import Array
 from pymc_confreg.certification.plan import chosen_layout
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, LimitError, check_count
+from pymc_confreg.layout.cells import Layout
 from pymc_confreg.seeds import Purpose, read_seed, stream
 from pymc_confreg.simulators.protocol import Simulator
 
@@ -49,12 +52,6 @@ def simulate(
     """
     layout = chosen_layout(simulator, var_names, everything=True)
     n = check_count("n_samples", n_samples)
-    if n * layout.size > MAX_VALUES:
-        raise LimitError(
-            f"{n:,} trajectories of {layout.size:,} values take {n * layout.size * 8e-9:.3g} GB; "
-            "the limit is 4 GB. Ask for fewer. certify and confidence_region keep no "
-            "trajectories, and take any number."
-        )
     seed, draws = read_seed(random_seed), simulator.draws
     pool = stream(seed, Purpose.ORDER).permutation(draws.grid.size if draws else 1)
     if draws and draws.stored:
@@ -63,19 +60,36 @@ def simulate(
                 f"There are {len(pool):,} stored paths, and each is used once. Lower n_samples."
             )
         pool = np.sort(pool[:n])
-    values = Runner(cores, executor, progressbar).collect(
-        Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool)
-    )
-    paths = layout.dataset(values, "sample")
-    for name in layout.names:
-        paths[name].attrs = {
-            key: v for key, v in layout.outputs[name].attrs.items() if key != "on_request"
-        }
-        if layout.outputs[name].dtype.kind in "biu" and np.isfinite(paths[name]).all():
-            paths[name] = paths[name].astype(int)
+    runner = Runner(cores, executor, progressbar)
+    paths = labelled_paths(simulator, layout, pool, {"sample": n}, seed, runner)
     if draws is None:
         return paths
     chain, draw = np.divmod(pool[np.arange(n) % len(pool)], len(draws.draw))
     return paths.assign_coords(
         chain=("sample", draws.chain[chain]), draw=("sample", draws.draw[draw])
     )
+
+
+def labelled_paths(
+    simulator: Simulator,
+    layout: Layout,
+    pool: Array,
+    sizes: Mapping[str, int],
+    seed: int,
+    runner: Runner,
+) -> xr.Dataset:
+    """Simulate the draws of ``pool`` in turn, to fill some leading dimensions."""
+    n = math.prod(sizes.values())
+    if n * layout.size > MAX_VALUES:
+        raise LimitError(
+            f"{n:,} trajectories of {layout.size:,} values take {n * layout.size * 8e-9:.3g} GB; "
+            "the limit is 4 GB. Ask for fewer. certify and confidence_region keep no "
+            "trajectories, and take any number."
+        )
+    values = runner.collect(Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool))
+    paths = layout.dataset(values.reshape(-1, *sizes.values()), *sizes)
+    for name, declared in layout.outputs.items():
+        paths[name].attrs = {key: v for key, v in declared.attrs.items() if key != "on_request"}
+        if declared.dtype.kind in "biu" and np.isfinite(paths[name]).all():
+            paths[name] = paths[name].astype(int)
+    return paths

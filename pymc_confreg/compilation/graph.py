@@ -10,6 +10,7 @@ import numpy as np
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
+from pymc_confreg.coupling import stream_of
 from pymc_confreg.errors import LimitError
 
 MAX_VALUES = 50_000_000
@@ -192,6 +193,17 @@ def ancestors(
     return sorted(found, key=lambda value: value.serial)
 
 
+def noise_named(name: str, make: Callable[[], Value]) -> Value:
+    """Make a value, and give its noise a name by which another scenario can share it."""
+    first = next(_serials)
+    made = make()
+    for value in ancestors([made], lambda earlier: earlier.serial < first):
+        operation = value.operation
+        if value.serial > first and operation and operation.random and not operation.noise_of:
+            operation.noise_of = name
+    return made
+
+
 def substitute(
     outputs: Sequence[Value], new: Mapping[Value, Value], keep: Collection[Value] = ()
 ) -> list[Value]:
@@ -244,10 +256,10 @@ class Program:
                 arrays = [slots[i] for i in sources]
                 if run:
                     slots[target] = run(operation, *arrays)
+                elif operation.random:
+                    slots[target] = operation(stream_of(rng, operation.noise_of), lanes, *arrays)
                 else:
-                    slots[target] = (
-                        operation(rng, lanes, *arrays) if operation.random else operation(*arrays)
-                    )
+                    slots[target] = operation(*arrays)
                 for i in spent:
                     slots[i] = None
         return [slots[i] for i in self.outputs]  # type: ignore[misc]

@@ -19,9 +19,10 @@ type Axes = list[int | None]
 
 
 class Operation:
-    """Computes one array from others."""
+    """Computes one array from others. A random one may be part of the variable ``noise_of``."""
 
     random = False
+    noise_of = ""
 
     def __call__(self, *inputs: Any) -> Any:
         """Apply to arrays with lanes. A random operation first gets a generator and the number of lanes."""

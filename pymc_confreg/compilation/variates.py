@@ -2,7 +2,8 @@
 
 Bits come from SFC64 streams that the generator seeds. They advance together, which vectorises. The
 normal is the ziggurat of Marsaglia and Tsang (2000), with more layers than NumPy's and no branch
-for the sign.
+for the sign. Where two scenarios share their noise, gamma and Poisson variates all come from the
+generator, which keeps them in step.
 """
 
 import math
@@ -12,6 +13,7 @@ from scipy import special
 
 from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.compilation import machine
+from pymc_confreg.coupling import SharedNoise
 
 _STREAMS = 64
 # Below this many values, seeding the streams costs more than they save.
@@ -123,8 +125,11 @@ def _flat(parameter: Array, shape: tuple[int, ...]) -> Array:
 def standard_gamma(rng: np.random.Generator, shape: tuple[int, ...], alpha: Array) -> Array:
     """Draw gamma variates of scale 1: one try of Marsaglia and Tsang's method, and NumPy for the rest."""
     alpha = _flat(alpha, shape)
-    values = standard_normal(rng, alpha.shape)
-    _try_gamma(alpha, values, uniform(rng, alpha.shape))
+    if isinstance(rng, SharedNoise):
+        values = np.full(alpha.shape, -1.0)
+    else:
+        values = standard_normal(rng, alpha.shape)
+        _try_gamma(alpha, values, uniform(rng, alpha.shape))
     left = np.flatnonzero(values < 0)
     values[left] = rng.standard_gamma(np.where(alpha[left] > 0, alpha[left], np.nan))
     return values.reshape(shape)
@@ -146,8 +151,11 @@ def _try_gamma(alpha: Array, values: Array, uniforms: Array) -> None:
 def poisson(rng: np.random.Generator, shape: tuple[int, ...], mean: Array) -> Array:
     """Draw Poisson variates: by inversion for small means, and by NumPy for the rest."""
     mean = _flat(mean, shape)
-    values = uniform(rng, mean.shape)
-    _invert_poisson(mean, values)
+    if isinstance(rng, SharedNoise):
+        values = np.full(mean.shape, -1.0)
+    else:
+        values = uniform(rng, mean.shape)
+        _invert_poisson(mean, values)
     if len(left := np.flatnonzero(values < 0)):
         valid = (mean[left] >= 0) & (mean[left] < 1e18)
         values[left] = np.where(valid, rng.poisson(np.where(valid, mean[left], 0)), np.nan)

@@ -11,9 +11,7 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ModelError
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.seeds import Purpose, stream
-from pymc_confreg.simulators.protocol import Simulator
-
-_BLOCK_VALUES = 1 << 19
+from pymc_confreg.simulators.protocol import Simulator, blocks_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +28,8 @@ class Batch:
 
     @cached_property
     def block_size(self) -> int:
-        """Trajectories per block. It depends on the simulator alone, never on the machine."""
-        fitting = _BLOCK_VALUES // sum(
-            variable.size for variable in self.simulator.outputs.values()
-        )
-        return min(
-            fitting - fitting % 128 if fitting > 128 else max(fitting, 16),
-            self.simulator.block_size,
-        )
+        """Trajectories per block."""
+        return blocks_of(self.simulator)
 
     @property
     def n_blocks(self) -> int:
@@ -63,6 +55,7 @@ class Batch:
 
 def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:
     """Turn a simulator's answer into a matrix, if it is what the simulator declared."""
+    block = layout.picked(block)
     for name, shape in layout.shapes.items():
         if name not in block or block[name].shape != (n, *shape):
             found = block[name].shape if name in block else "nothing"

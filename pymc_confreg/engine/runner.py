@@ -13,6 +13,7 @@ import numpy as np
 from pymc_confreg.arrays import Array
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.interrupts import interrupts_deferred
+from pymc_confreg.engine.progress import progress_bar
 from pymc_confreg.engine.workers import Job, Remote, Task, run_blocks
 from pymc_confreg.errors import check_count
 from pymc_confreg.threads import available_cores, keep_freed_memory, one_blas_thread
@@ -100,16 +101,11 @@ def _with_progress(
     results: Iterator[Any], batch: Batch, stack: contextlib.ExitStack
 ) -> Iterator[Any]:
     """Show a bar once the run has turned out to be long."""
-    began, bar = time.monotonic(), None
+    began, advance = time.monotonic(), None
     for done, result in enumerate(results, 1):
-        if bar is None and done < batch.n_blocks and time.monotonic() - began > _QUIET_SECONDS:
-            from rich.console import Console
-            from rich.progress import Progress
-
-            bar = stack.enter_context(
-                Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-            )
-            task = bar.add_task(f"Simulating {batch.n:,} trajectories", total=batch.n_blocks)
-        if bar:
-            bar.update(task, completed=done)
+        if advance is None and done < batch.n_blocks and time.monotonic() - began > _QUIET_SECONDS:
+            title = f"Simulating {batch.n:,} trajectories"
+            advance = stack.enter_context(progress_bar(title, batch.n_blocks))
+        if advance:
+            advance(done)
         yield result

@@ -63,23 +63,32 @@ def _run_in_worker(key: str, blocks: range, payload: bytes | None) -> Timed | No
         return run_blocks(job, blocks)
 
 
+def check_executor(executor: Any) -> None:
+    """Refuse what is no Dask client and no executor."""
+    if not (hasattr(executor, "nthreads") or isinstance(executor, Executor)):
+        raise ConfregError(
+            f"executor must be a Dask Client or a concurrent.futures.Executor; got {executor!r}."
+        )
+
+
+def pickled(job: object) -> bytes:
+    """Pack work for another process."""
+    try:
+        return cloudpickle.dumps(job)
+    except (TypeError, pickle.PicklingError) as error:
+        raise ConfregError(
+            f"The simulator or region cannot be pickled ({error}). Use cores= instead."
+        ) from error
+
+
 class Remote:
     """A job on a Dask client, or on any ``concurrent.futures`` executor."""
 
     def __init__(self, executor: Any, job: Job) -> None:
+        check_executor(executor)
         self.is_dask = hasattr(executor, "nthreads")
-        if not (self.is_dask or isinstance(executor, Executor)):
-            raise ConfregError(
-                "executor must be a Dask Client or a concurrent.futures.Executor; got "
-                f"{executor!r}."
-            )
         self.executor, self.key = executor, uuid.uuid4().hex
-        try:
-            self.payload = cloudpickle.dumps(job)
-        except (TypeError, pickle.PicklingError) as error:
-            raise ConfregError(
-                f"The simulator or region cannot be pickled ({error}). Use cores= instead."
-            ) from error
+        self.payload = pickled(job)
         self.width = sum(executor.nthreads().values()) if self.is_dask else None
         if self.is_dask:
             # A task, not scattered data: Dask can then make it again when the worker that held it

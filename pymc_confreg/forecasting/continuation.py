@@ -8,7 +8,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import walk
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.compilation.graph import Value, constant
+from pymc_confreg.compilation.graph import Value, constant, noise_named
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.patchwork import Patchwork, assemble
 from pymc_confreg.compilation.selection import Deferred, RedrawnNoiseError, Selection
@@ -117,7 +117,10 @@ class Continuation:
         self._under_way.remove(grown)
 
     def _make(self, grown: Grown, rows: Array) -> None:
-        value = self.selection.rows(self._future(grown), grown.rows.axis, rows)
+        value = noise_named(
+            grown.variable.name,
+            lambda: self.selection.rows(self._future(grown), grown.rows.axis, rows),
+        )
         for parameter in self._parameters[grown]:
             self._witness(grown.variable.name, parameter, len(grown.rows.new), rows)
         self._made[grown].add(rows, [value])

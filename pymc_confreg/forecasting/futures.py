@@ -11,11 +11,12 @@ from pytensor.graph.basic import Variable
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.reference import EvaluationError, Reference
-from pymc_confreg.forecasting.lags import Lag, Outcome, as_table, find_lag, is_made_from
+from pymc_confreg.forecasting.features import is_made_from
+from pymc_confreg.forecasting.lags import Lag, Outcome, as_table, find_lag
 from pymc_confreg.forecasting.longer import BUILD_IT, Gap, LongerModel
 from pymc_confreg.forecasting.patterns import AmbiguousError, find_pattern
 
-_IN_THE_MODEL = (
+IN_THE_MODEL = (
     "Put the observations in one pm.Data, and compute the feature from it in the model, as in "
     "d[:-1] beside observed=d[1:]."
 )
@@ -111,7 +112,8 @@ class Futures:
             raise NoFutureError(
                 f"it reads the observations in {variable.name!r} in another form than the one "
                 "that is observed, so they cannot be fed back. Take both the lags and observed= "
-                "as slices of one expression.",
+                "as slices of one expression: observe levels rather than differences, and sort a "
+                "long panel by time.",
                 is_of_data=False,
             )
         if count > 1:
@@ -153,13 +155,12 @@ class Futures:
         steps = np.diff(values.astype(float))
         if lag.steps == 0:
             return variable in self.remembered and not np.allclose(steps, steps[0])
-        is_counter = (steps == 1).all() and values[0] == np.round(values[0])
-        if is_counter and not is_given:
+        if is_counter(values) and not is_given:
             raise NoFutureError(
                 f"{describe(variable, values)} counts the rows, and also equals earlier "
-                f"observations. If it is time, use pt.arange. If it is a lag: {_IN_THE_MODEL}"
+                f"observations. If it is time, use pt.arange. If it is a lag: {IN_THE_MODEL}"
             )
-        return not is_counter
+        return not is_counter(values)
 
     def refuse_features_of_outcomes(
         self, variable: Variable, table: Array, columns: list[int]
@@ -170,7 +171,7 @@ class Futures:
             raise NoFutureError(
                 f"{describe(variable, table[:, column])} was computed from earlier observations "
                 f"of {outcome.variable.name!r}, so its future is not known beforehand. "
-                f"{_IN_THE_MODEL}",
+                f"{IN_THE_MODEL}",
                 is_of_data=False,
             )
 
@@ -190,7 +191,8 @@ class Futures:
                 raise NoFutureError(
                     f"it uses {describe(variable, values)}, which is neither a straight line nor "
                     f"a repeat seen three times. {BUILD_IT} Or wrap the array in pm.Data and pass "
-                    "its future in data=; the trace stays valid."
+                    "its future in data=; the trace stays valid. But if it is made from the "
+                    f"observations, do neither: {IN_THE_MODEL}"
                 )
             future[:, column] = pattern.future
             words.append(pattern.words)
@@ -271,6 +273,11 @@ def feature_of(
             if is_made_from(table[:, column], _near(outcome, column)[0], from_lag=1):
                 return column, outcome
     return None
+
+
+def is_counter(values: Array) -> bool:
+    """Tell whether a vector counts its rows."""
+    return bool((np.diff(values.astype(float)) == 1).all() and values[0] == np.round(values[0]))
 
 
 def describe(variable: Variable, values: Array) -> str:

@@ -127,6 +127,12 @@ def check_boundaries(
             )
 
 
+def has_sine_basis(variables: Iterable[Variable], values: Reference) -> bool:
+    """Tell whether some fitted variables hold the basis of a Hilbert-space GP."""
+    sines = (one for one in variables if _is(one, Sin) and one.ndim == 2)
+    return any(_is_a_sine_basis(values(one.owner.inputs[0])) for one in sines)
+
+
 def _is(variable: Variable, kind: type) -> bool:
     return bool(variable.owner) and isinstance(getattr(variable.owner.op, "scalar_op", None), kind)
 

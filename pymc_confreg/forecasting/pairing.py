@@ -1,5 +1,6 @@
 """``future=``: the user's own longer model, with the fitted variables in its past."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,8 +18,16 @@ from pymc_confreg.compilation.inlining import copied
 from pymc_confreg.compilation.reference import Reference
 from pymc_confreg.compilation.settings import length_inputs
 from pymc_confreg.errors import ModelError, listing
-from pymc_confreg.forecasting.futures import Futures, NoFutureError
-from pymc_confreg.forecasting.lags import as_table
+from pymc_confreg.forecasting.futures import (
+    IN_THE_MODEL,
+    Futures,
+    NoFutureError,
+    describe,
+    is_counter,
+    lag_of,
+)
+from pymc_confreg.forecasting.guards import has_sine_basis
+from pymc_confreg.forecasting.lags import Outcome, as_table
 from pymc_confreg.forecasting.longer import Grown, LongerModel, Rows, Target
 from pymc_confreg.forecasting.matching import find_old_rows
 from pymc_confreg.layout.calendar import check_rising
@@ -27,6 +36,9 @@ from pymc_confreg.layout.labels import is_time_like, positions
 KNOWN_FEATURES = (
     "The new rows' features, as the model given in future= has them, are taken as known."
 )
+_FITTED_RANGE = "Fixed numbers, such as an HSGP's centre and boundary, keep their fitted values."
+_HSGP_NAME = "_hsgp_coeffs"
+_ROUNDING = 1e-9
 _SAME_CODE = "Build it with the same code as the fitted model, on the fitted rows and then the new."
 
 
@@ -263,6 +275,7 @@ class Pairing(LongerModel):
         lagged = self.futures.of_observations(fitted, axis, len(rows.new))
         if lagged is not None or later.owner:
             return lagged
+        values = self._recentred(before, values, rows) if axis == 0 else values
         return self._features(later, fitted, values, rows)
 
     def _whole_array(self, later: Variable, fitted: Variable, values: Array) -> Variable:
@@ -271,11 +284,36 @@ class Pairing(LongerModel):
         is_placeholder = fitted in self.futures.outcome_data and values.shape == before.shape
         if fitted in self.graph.leaves and (is_placeholder or same(values, before)):
             return self.graph.flat(fitted)
+        is_number = fitted not in self.graph.leaves and fitted.dtype.startswith("float")
+        if is_number and values.shape == before.shape and self._has_hsgp:
+            if not same(values, before):
+                self.notes.append(_FITTED_RANGE)
+            return _constant(before, later)
         return _constant(values, later)
+
+    @functools.cached_property
+    def _has_hsgp(self) -> bool:
+        """Tell whether PyMC has computed numbers from the range of the rows, as for an HSGP."""
+        is_named = any(_HSGP_NAME in variable.name for variable in self.graph.free)
+        return is_named or has_sine_basis(self.partners.values(), self.values)
+
+    def _recentred(self, before: Array, values: Array, rows: Rows) -> Array:
+        """Put an HSGP's inputs back on their fitted centre."""
+        if not (
+            values.ndim == 2 and _is_centred(before) and _is_centred(values) and self._has_hsgp
+        ):
+            return values
+        shifted = values + (before[0] - values[rows.old[0]])
+        if not np.allclose(shifted[rows.old], before, atol=_ROUNDING * np.ptp(before)):
+            return values
+        self.notes.append(_FITTED_RANGE)
+        shifted[rows.old] = before
+        return shifted
 
     def _features(self, later: Variable, fitted: Variable, values: Array, rows: Rows) -> Variable:
         new = values.take(rows.new, rows.axis)
         longer = self.futures.of_array(fitted, rows.axis, len(rows.new), new)
+        self._refuse_placeholders(fitted, as_table(values, rows.axis), rows)
         if fitted not in self.futures.fed_back:
             return _constant(values, later)
         if not rows.are_appended:
@@ -288,6 +326,36 @@ class Pairing(LongerModel):
         if not same(before[:, others], after[:, others]):
             raise NoFutureError(f"a table of features differs in the fitted rows. {_SAME_CODE}")
         return longer
+
+    def _refuse_placeholders(self, fitted: Variable, table: Array, rows: Rows) -> None:
+        """Refuse new rows that are not fed back, but were made from the placeholders."""
+        before = as_table(self.values(fitted), rows.axis)
+        lags = self.futures.lags(fitted, before, is_given=True)
+        for column in (j for j in range(table.shape[1]) if j not in lags):
+            lag = lag_of(table, column, self._longer_outcomes)
+            is_lag = (
+                lag is not None
+                and 0 < lag.steps < len(rows.new)
+                and not is_counter(table[:, column])
+            )
+            has_gaps = (
+                np.isnan(table[rows.new, column]).any() and not np.isnan(before[:, column]).any()
+            )
+            if is_lag or has_gaps:
+                raise NoFutureError(
+                    f"{describe(fitted, before[:, column])} {'holds the placeholders' if is_lag else 'has NaN'} "
+                    f"in its new rows. If it is made from the observations: {IN_THE_MODEL}",
+                    is_of_data=False,
+                )
+
+    @functools.cached_property
+    def _longer_outcomes(self) -> list[Outcome]:
+        """The observations of the longer model, placeholders included."""
+        return [
+            Outcome(variable, axis, as_table(values, axis).astype(float))
+            for variable, axis in self.futures.time_axes.items()
+            if (values := self._observations(variable)) is not None
+        ]
 
     def leaf(self, variable: Variable) -> Variable:
         """Keep a constant or a length."""
@@ -330,6 +398,12 @@ class Pairing(LongerModel):
 
 def _is_array(variable: Variable) -> bool:
     return hasattr(variable.type, "broadcastable")
+
+
+def _is_centred(table: Array) -> bool:
+    if table.dtype.kind != "f":
+        return False
+    return np.allclose(table.max(axis=0), -table.min(axis=0), rtol=_ROUNDING, atol=0)
 
 
 def _longer_axes(before: tuple[int, ...], after: tuple[int, ...]) -> list[int]:

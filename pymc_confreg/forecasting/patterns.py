@@ -12,7 +12,17 @@ FEWEST_REPEATS = 3
 _FEWEST_ON_A_LINE = 3
 # Roundings that an entry may have gathered. A sine of a large angle has many.
 _ROUNDINGS = {np.float32: 4, np.float64: 10_000}
-_CALENDAR_FIELDS = ("day_of_year", "day", "day_of_week", "week", "month", "quarter", "year", "hour")
+_CALENDAR_FIELDS = (
+    "day_of_year",
+    "day",
+    "day_of_week",
+    "days_in_month",
+    "month",
+    "quarter",
+    "year",
+    "hour",
+)
+_SATURDAY = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ def find_pattern(values: Array, count: int, times: pd.Index | None) -> Pattern |
 
     ``times`` are the labels of the fitted rows and then the new ones, where they are known.
     """
+    is_coded = values.dtype.kind in "biu"
     values = values.astype(float)
     if not np.isfinite(values).all():
         return _repeat(values, count, 0.0)
@@ -43,7 +54,7 @@ def find_pattern(values: Array, count: int, times: pd.Index | None) -> Pattern |
         raise AmbiguousError("a straight line both in the number of the row and in its time")
     pattern = by_row or by_time or _repeat(values, count, slack)
     if pattern and dates is not None:
-        _refuse_calendar_fields(values, pattern, dates, slack)
+        _refuse_calendar_fields(values, pattern, dates, slack, is_coded)
     return pattern
 
 
@@ -96,13 +107,17 @@ def _dates(times: pd.Index) -> pd.DatetimeIndex | None:
 
 
 def _refuse_calendar_fields(
-    values: Array, pattern: Pattern, dates: pd.DatetimeIndex, slack: float
+    values: Array, pattern: Pattern, dates: pd.DatetimeIndex, slack: float, is_coded: bool
 ) -> None:
     count = len(pattern.future)
     n = min(len(values), len(dates) - count)
-    for name in _CALENDAR_FIELDS:
-        field = dates.isocalendar()["week"] if name == "week" else getattr(dates, name)
-        field = np.asarray(field, dtype=float)[-n - count :]
+    fields = {name: getattr(dates, name) for name in _CALENDAR_FIELDS}
+    fields |= {"week": dates.isocalendar()["week"], "weekend": dates.day_of_week >= _SATURDAY}
+    for name, whole in fields.items():
+        field = np.asarray(whole, dtype=float)[-n - count :]
+        # An index or a flag that has never changed may do so when the calendar does.
+        if is_coded and not np.ptp(values) and not np.ptp(field[:n]) and np.ptp(field):
+            raise AmbiguousError(f"{pattern.words}, but so far so is the dates' {name!r}")
         future = _as_function_of(field, values[-n:], slack)
         if future is None:
             continue

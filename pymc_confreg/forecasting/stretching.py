@@ -297,6 +297,10 @@ class Stretching(LongerModel):
         is_from_numpy = any(v.owner is None and v.ndim for v in self._unnamed_behind(index))
         if other_dims(trial, self.growth) and is_from_numpy:
             return False
+        # One whole season, as in `arange(12) % 12`, looks just like time.
+        is_each_once = np.array_equal(positions, np.arange(self.ties.length(axis)))
+        if is_from_numpy and is_each_once and not trial.meets(self.ties.recurrent):
+            return False
         rows = positions.reshape(len(positions), -1) if positions.ndim else positions[None, None]
         is_rising = (np.diff(rows.max(axis=1)) >= 0).all()
         return bool(is_rising)

@@ -10,6 +10,7 @@ from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.compilation.graph import Program, placeholder
 from pymc_confreg.compilation.operations import spread
 from pymc_confreg.compilation.variates import standard_normal
+from pymc_confreg.coupling import SharedNoise, stream_of
 from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ConfregError, check_count, listing
 from pymc_confreg.gp.functions import Functions
@@ -19,7 +20,7 @@ from pymc_confreg.layout.cells import output
 from pymc_confreg.simulators.compiled import UserCode, as_tensor
 from pymc_confreg.simulators.dynamics import read_inputs
 from pymc_confreg.simulators.function import combine_outputs
-from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.protocol import Block, Pair, Simulator
 
 _VALUES_PER_BLOCK = 40_000_000
 _COST_PER_BLOCK = 4e9
@@ -79,56 +80,104 @@ class GPSimulator(Simulator):
             lanes * self.n_components, max(fewest, int(_COST_PER_BLOCK / max(self.cost, 1)))
         )
 
-    def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
+    def sample(self, index: Array, rng: np.random.Generator) -> Block:
         """Make one trajectory for each draw."""
+        (block,) = self._by_component(index, rng, lambda own: [self._roll(own, rng)[0]], [self])
+        return block
+
+    def pair(self, other: Simulator) -> Pair:
+        """Let both rollouts reveal the same functions, with the same noise."""
+        is_alike = isinstance(other, GPSimulator) and other.transition is self.transition
+        if not (
+            isinstance(other, GPSimulator) and is_alike and other.observation is self.observation
+        ):
+            raise ConfregError(
+                "Two GP rollouts must follow one function. Make both from the same GP objects, "
+                "with other inputs, policies or starts."
+            )
+
+        def sample(index: Array, rng: np.random.Generator) -> tuple[Block, Block]:
+            def roll(own: Array) -> list[Block]:
+                leader = SharedNoise(int(rng.integers(1 << 63)))
+                first, functions = self._roll(own, rng, leader)
+                follower = leader.follower()
+                second, _ = other._roll(own, rng, follower, functions)
+                follower.require_in_step()
+                return [first, second]
+
+            first, second = self._by_component(index, rng, roll, [self, other])
+            return first, second
+
+        # Twice the points make a factor four times as large.
+        block_size = max(1, min(self.block_size, other.block_size) // 4)
+        assumption = "The two scenarios follow one function of the GP, with the same noise."
+        return Pair(sample, block_size, assumption)
+
+    def _by_component(
+        self,
+        index: Array,
+        rng: np.random.Generator,
+        roll: Callable[[Array], list[Block]],
+        scenarios: list[Simulator],
+    ) -> list[Block]:
+        """Run trajectories that pick the same hyperparameters together, to share matrix products."""
         groups = [np.arange(len(index))]
         if self.n_components > 1:
-            # Trajectories that pick the same hyperparameters run together, and share their matrix
-            # products.
             index = rng.integers(self.n_components, size=len(index))
             groups = [np.flatnonzero(index == component) for component in np.unique(index)]
-        block = {
-            str(name): np.empty((*variable.shape, len(index)))
-            for name, variable in self.outputs.items()
-        }
+        blocks = [
+            {str(name): np.empty((*v.shape, len(index))) for name, v in scenario.outputs.items()}
+            for scenario in scenarios
+        ]
         for lanes in groups:
-            for name, paths in self._roll(index[lanes], rng)[0].items():
-                block[name][..., lanes] = paths
-        return {name: np.moveaxis(paths, -1, 0) for name, paths in block.items()}
+            for block, rolled in zip(blocks, roll(index[lanes]), strict=True):
+                for name, paths in rolled.items():
+                    block[name][..., lanes] = paths
+        return [{name: np.moveaxis(x, -1, 0) for name, x in block.items()} for block in blocks]
 
     def _roll(
-        self, index: Array, rng: np.random.Generator
-    ) -> tuple[dict[str, Array], list[Functions]]:
+        self,
+        index: Array,
+        rng: np.random.Generator,
+        noise: np.random.Generator | None = None,
+        functions: list[Functions] | None = None,
+    ) -> tuple[Block, list[Functions]]:
+        """Roll out. ``rng`` reveals the functions, which may be earlier ones; ``noise`` is the rest."""
         gp, lanes, d = self.transition, len(index), self.transition.n_outputs
-        functions = [Functions(gp, i, index, rng) for i in range(d)]
+        noise = noise or rng
+        functions = functions or [
+            Functions(model, i, index, rng)
+            for model in (gp, self.observation)
+            if model
+            for i in range(model.n_outputs)
+        ]
         normals = standard_normal(rng, (self.steps, d, lanes))
         sd = _noise_sd(gp, index) if self.process_sd is None else self.process_sd[:, None]
-        x = np.empty((gp.lags + self.steps, d, lanes))
-        x[: gp.lags] = self.start([], rng, lanes)[0]
-        x[gp.lags :] = sd * standard_normal(rng, normals.shape) if sd.any() else 0
+        x = np.zeros((gp.lags + self.steps, d, lanes))
+        x[: gp.lags] = self.start([], stream_of(noise, "x0"), lanes)[0]
+        if sd.any():
+            x[gp.lags :] = sd * standard_normal(stream_of(noise, "process"), normals.shape)
         u = np.repeat(self.inputs[..., None], lanes, axis=2)
         with np.errstate(all="ignore"):
             for k in range(self.steps):
                 now = k + gp.lags - 1
                 if self.policy:
-                    u[k + gp.input_lags - 1] += spread(self.policy([x[now]], rng, lanes)[0], lanes)
+                    (action,) = self.policy([x[now]], stream_of(noise, "policy"), lanes)
+                    u[k + gp.input_lags - 1] += spread(action, lanes)
                 windows = (x[k : now + 1], u[k : k + gp.input_lags])
                 point = np.concatenate([window[::-1].reshape(-1, lanes) for window in windows])
-                for i, function in enumerate(functions):
+                for i, function in enumerate(functions[:d]):
                     x[now + 1, i] += function(point, normals[k, i])
             paths = {"x": x[gp.lags - 1 :]}
             if self.observation:
-                sensors = [
-                    Functions(self.observation, i, index, rng)
-                    for i in range(self.observation.n_outputs)
-                ]
-                normals, noise = standard_normal(rng, (2, self.steps + 1, len(sensors), lanes))
+                sensors = functions[d:]
+                normals = standard_normal(rng, (self.steps + 1, len(sensors), lanes))
                 seen = [
                     [h(state[self.observed], z) for h, z in zip(sensors, zs, strict=True)]
                     for state, zs in zip(paths["x"], normals, strict=True)
                 ]
-                paths["y"] = seen + _noise_sd(self.observation, index) * noise
-                functions = functions + sensors
+                errors = standard_normal(noise, normals.shape)
+                paths["y"] = seen + _noise_sd(self.observation, index) * errors
         return paths, functions
 
 

@@ -11,7 +11,8 @@ import xarray as xr
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ConfregError, LimitError, listing
-from pymc_confreg.layout.labels import as_index, guess_time_dim
+from pymc_confreg.layout.labels import as_index, guess_time_dim, positions
+from pymc_confreg.layout.states import State, find_states, state_names, with_states
 
 MAX_CELLS = 1_000_000
 
@@ -61,10 +62,19 @@ class Layout:
         ``n_states`` if its values are unordered states.
     by : sequence of str
         Dimensions whose groups each get a guarantee of their own.
+    states : mapping of str to State
+        The variables that are one state of a simulator's own.
     """
 
-    def __init__(self, outputs: xr.Dataset, by: Sequence[str] = ()) -> None:
-        self.outputs, self.by = outputs, tuple(by)
+    def __init__(
+        self,
+        outputs: xr.Dataset,
+        by: Sequence[str] = (),
+        states: Mapping[str, State] | None = None,
+    ) -> None:
+        self.outputs = outputs
+        self.by = tuple(by)
+        self.states = states or {}
         self.names = [str(name) for name in outputs]
         self.shapes = {name: outputs[name].shape for name in self.names}
         ends = np.cumsum([0] + [outputs[name].size for name in self.names]).tolist()
@@ -159,15 +169,44 @@ class Layout:
             [self.outputs[name].attrs.get("n_states", 0) for name in self.names]
         )
 
-    def select(self, names: Sequence[str]) -> "Layout":
-        """Keep some variables."""
-        unknown = [name for name in names if name not in self.names]
+    def has_cells_of(self, other: "Layout", name: str) -> bool:
+        """Tell whether a variable has the same dims and labels, in the same order, in both."""
+        if self.dims(name) != other.dims(name):
+            return False
+        pairs = ((self.labels(dim), other.labels(dim), dim) for dim in self.dims(name))
+        return all(
+            np.array_equal(positions(own, theirs, dim), np.arange(len(theirs)))
+            for own, theirs, dim in pairs
+        )
+
+    def select(self, names: Sequence[str], by: Sequence[str] | None = None) -> "Layout":
+        """Keep some variables. The name of a state makes a variable of it."""
+        states = find_states(self.outputs, names)
+        unknown = [name for name in names if name not in self.names and name not in states]
         if unknown or not names:
             raise ConfregError(
                 f"var_names has {listing(unknown)}, which is not simulated. Choose from "
-                f"{listing(self.names)}."
+                f"{listing(self.choices)}."
             )
-        return Layout(self.outputs[list(names)], self.by)
+        outputs = with_states(self.outputs, names)[list(names)]
+        return Layout(outputs, self.by if by is None else by, states)
+
+    @property
+    def choices(self) -> list[str]:
+        """The names of the variables and of their states."""
+        return [*self.names, *state_names(self.outputs)]
+
+    def numbers(self, names: Sequence[str]) -> xr.Dataset:
+        """Label the numbers of the cells, with a variable for each of ``names`` that is a state."""
+        return with_states(self.dataset(np.arange(self.size)), names)
+
+    def picked(self, block: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Add the states that are variables here to a simulator's trajectories."""
+        picked = {
+            name: block[state.variable].take(state.position, state.axis + 1)
+            for name, state in self.states.items()
+        }
+        return {**block, **picked}
 
     def matrix(self, block: Mapping[str, Array]) -> Array:
         """Turn arrays shaped (trajectory, ...) into one matrix; no copy if trajectories are innermost."""

@@ -11,6 +11,7 @@ from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.errors import ConfregError, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.layout.labels import as_index, from_long_form, positions
+from pymc_confreg.layout.states import with_states
 
 
 def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array, xr.DataArray]:
@@ -19,6 +20,8 @@ def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array
     With ``partial``, cells that were not given are NaN.
     """
     given = _by_variable(layout, paths)
+    if _is_one_plain_path(layout, given) and not partial:
+        return as_floats(given[layout.names[0]]).reshape(-1, 1).copy(), xr.DataArray(0.0)
     absent = [name for name in layout.names if name not in given]
     if absent and (not partial or len(absent) == len(layout.names)):
         raise ConfregError(
@@ -54,6 +57,13 @@ def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array
     return values, counter
 
 
+def _is_one_plain_path(layout: Layout, given: Mapping[Any, Any]) -> bool:
+    """Tell an array with nothing to match by label, which xarray would take far longer over."""
+    (name, *others) = layout.names
+    path = given.get(name)
+    return not others and isinstance(path, np.ndarray) and path.shape == layout.shapes[name]
+
+
 def read_limits(layout: Layout, limits: Any, default: float, what: str) -> Array:
     """Spread numbers, arrays or a mapping by variable over the cells; ``default`` where none is given."""
     cells = np.full(layout.size, default)
@@ -62,17 +72,18 @@ def read_limits(layout: Layout, limits: Any, default: float, what: str) -> Array
     is_named = isinstance(limits, Mapping | pd.DataFrame) and any(
         name in layout.names for name in limits
     )
-    if isinstance(limits, Mapping) or is_named:
-        unknown = [name for name in limits if name not in layout.names]
-        if unknown:
-            raise ConfregError(
-                f"{what} names {listing(unknown)}, but the variables are {listing(layout.names)}."
-            )
-    else:
+    if not (isinstance(limits, Mapping) or is_named):
         limits = dict.fromkeys(layout.names, limits)
-    for name in limits:
+    numbers = layout.numbers(list(limits))
+    if unknown := [name for name in limits if name not in numbers.data_vars]:
+        raise ConfregError(
+            f"{what} names {listing(unknown)}, but the variables are {listing(layout.choices)}."
+        )
+    # A state's own limit comes last, and so replaces that of its variable.
+    for name in sorted(limits, key=lambda name: name not in layout.names):
         if limits[name] is not None:
-            cells[layout.rows[name]] = _limit(layout, name, limits[name], what).ravel()
+            own = layout if name in layout.names else layout.select([name], by=())
+            cells[numbers[name].values.ravel()] = _limit(own, name, limits[name], what).ravel()
     if np.isnan(cells).any():
         raise ConfregError(f"{what} has NaN. Use -inf or inf where there is no limit.")
     return cells
@@ -115,7 +126,9 @@ def _limit(layout: Layout, name: str, limit: Any, what: str) -> Array:
 
 def _by_variable(layout: Layout, paths: Any) -> Mapping[Any, Any]:
     if isinstance(paths, xr.DataTree):
-        return paths.to_dataset()
+        paths = paths.to_dataset()
+    if isinstance(paths, xr.Dataset):
+        return with_states(paths, layout.names)
     if isinstance(paths, Mapping):
         return paths
     if isinstance(paths, pd.DataFrame) and any(name in paths for name in layout.names):
@@ -173,8 +186,8 @@ def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> 
     dims: list[Any] = [axis.name if axis.name in free else None for axis in table.axes]
     # pandas' own numbering, 0, 1, 2, ..., is no label.
     numbered = [
-        isinstance(a, pd.RangeIndex) and a.name is None and (a.start, a.step) == (0, 1)
-        for a in axes
+        isinstance(a, pd.RangeIndex) and dim is None and (a.start, a.step) == (0, 1)
+        for a, dim in zip(axes, dims, strict=True)
     ]
     for i, axis in enumerate(axes):
         if dims[i] is None and not numbered[i]:

@@ -11,6 +11,7 @@ import numpy as np
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Value
+from pymc_confreg.coupling import unshared
 from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count
 from pymc_confreg.layout.cells import check_cells
 from pymc_confreg.ode.backward import solve_lanes
@@ -84,7 +85,7 @@ class Filter(ops.Operation):
         self, rng: np.random.Generator, lanes: int, taylor: Array, parameters: Array
     ) -> Array:
         """Draw a sample, (time, state, lane)."""
-        return self._solve(rng, lanes, taylor, parameters, n_covariances=0)[0]
+        return self._solve(unshared(rng), lanes, taylor, parameters, n_covariances=0)[0]
 
     def moments(self, lanes: int, taylor: Array, parameters: Array) -> list[Array]:
         """Return the smoother's mean, and its covariance (time, state, state, lane)."""

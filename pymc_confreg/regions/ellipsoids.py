@@ -37,6 +37,10 @@ class Ellipsoids(Region):
         """Set the radius."""
         return replace(self, radius=threshold)
 
+    def level(self) -> Array:
+        """Return the radius."""
+        return self.radius
+
     def outside(self, values: Array) -> Array:
         """Compare distances with the radius. A step of which only some cells are given is judged on those."""
         beyond_shadow = np.abs(values - self.center[:, None]) > self._half_widths()[:, None]

@@ -74,6 +74,12 @@ class Region(Protocol):
         """Return the lower and upper ends, (cell, piece), of disjoint intervals; NaN for unused pieces."""
         raise NotImplementedError
 
+    def level(self) -> Array:
+        """Return, for each cell, this member's threshold or less: by default the score of its edges."""
+        edges = np.hstack(self.pieces())
+        is_edge = np.isfinite(edges)
+        return np.where(is_edge, self.scores(np.where(is_edge, edges, 0)), 0).max(axis=1)
+
     def widths(self) -> Array:
         """Return each cell's extent, such that their product over one step is that step's volume."""
         lower, upper = self.pieces()

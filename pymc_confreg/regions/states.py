@@ -130,6 +130,10 @@ class WithStates(Region):
             self, states=self.states.at(threshold[self.is_state]), rest=self.rest.at(own)
         )
 
+    def level(self) -> Array:
+        """Put both parts on one scale."""
+        return self._merge(self.states.level(), self.ratio * self.rest.level())
+
     def outside(self, values: Array) -> Array:
         """Ask both parts."""
         return self._merge(

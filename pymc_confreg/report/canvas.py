@@ -13,10 +13,11 @@ from arviz_base import rcParams
 from arviz_plots import PlotCollection
 
 from pymc_confreg.arrays import Array
+from pymc_confreg.errors import ConfregError, listing
 
 
 class Canvas:
-    """A PlotCollection with one panel for each of ``titles``."""
+    """A PlotCollection with one panel for each of ``titles``: new ones, or the user's ``ax``."""
 
     def __init__(
         self,
@@ -24,30 +25,19 @@ class Canvas:
         backend: str | None,
         size: tuple[float, float],
         pc_kwargs: Mapping[str, Any],
+        ax: Any = None,
     ) -> None:
-        self.name = backend or rcParams["plot.backend"]
+        self.name = backend or (rcParams["plot.backend"] if ax is None else "matplotlib")
         self.backend = import_module(f"arviz_plots.backend.{self.name}")
-        options = {"col_wrap": 1 if len(titles) < 4 else 2 if len(titles) < 7 else 3, **pc_kwargs}
-        columns = min(options["col_wrap"], len(titles))
-        scale = 1 if columns == 1 else 0.65
-        rows = math.ceil(len(titles) / columns)
-        inches = (
-            size[0] * columns * scale,
-            size[1] * rows * (scale if len(titles) > 1 else 1.2) + 0.8,
-        )
-        figure: dict[str, Any] = {
-            "figsize": inches,
-            "figsize_units": "inches",
-            "layout": "constrained",
-        }
-        if self.name != "matplotlib":
-            figure = {
-                "figsize": tuple(round(100 * length) for length in inches),
-                "figsize_units": "dots",
-            }
-        options["figure_kwargs"] = figure | dict(options.get("figure_kwargs", {}))
+        self.has_own_figure = ax is None
         panels = xr.Dataset({"region": ("panel", np.zeros(len(titles)))}, {"panel": list(titles)})
-        self.collection = PlotCollection.wrap(panels, cols=["panel"], backend=self.name, **options)
+        if ax is None:
+            options = _figure_options(len(titles), self.name, size, pc_kwargs)
+            self.collection = PlotCollection.wrap(
+                panels, cols=["panel"], backend=self.name, **options
+            )
+        else:
+            self.collection = _on_axes(panels, ax, self.name, pc_kwargs)
         self.targets = [self.collection.get_target("region", {"panel": title}) for title in titles]
         self.colors = self.backend.get_default_aes("color", 6, {})
         self.ink = (
@@ -75,6 +65,18 @@ class Canvas:
             style["facecolor"] = "rgba(0, 0, 0, 0)"
         size = diameter**2 if self.name == "matplotlib" else 1.3 * diameter
         self.draw("scatter", label, x, y, target, size=size, **style)
+
+    def real_path(
+        self, label: str, x: Array, path: Array, left: Array, target: Any, is_joined: bool = False
+    ) -> None:
+        """Draw a real trajectory, and ring the points at which it has ``left`` its region."""
+        if is_joined and len(x) > 1:
+            self.draw("line", label, x, path, target, color=self.ink, width=1.2)
+        else:
+            self.dots(label, x, path, target, 3.8 if len(x) < 150 else 1.5, color=self.ink)
+        if left.any():
+            style = {"facecolor": "none", "edgecolor": self.colors[3]}
+            self.dots("outside", x[left], path[left], target, 9, **style)
 
     def text(self, text: Any) -> str:
         """Keep a user's text from being read as mathematics or markup."""
@@ -111,7 +113,13 @@ class Canvas:
 
     def finish(self) -> PlotCollection:
         """Add the legend where the backend has not, and hand the collection over."""
-        if self.name == "matplotlib":
+        if not self.has_own_figure:
+            # The user's own lines stay in the legend.
+            handles, labels = self.targets[0].get_legend_handles_labels()
+            self.targets[0].legend(
+                [*handles, *self.legend.values()], [*labels, *self.legend], fontsize="small"
+            )
+        elif self.name == "matplotlib":
             figure = self.collection.viz["figure"].item()
             figure.legend(
                 self.legend.values(),
@@ -121,6 +129,38 @@ class Canvas:
                 frameon=False,
             )
         return self.collection
+
+
+def _figure_options(
+    n_panels: int, backend: str, size: tuple[float, float], pc_kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    options = {"col_wrap": 1 if n_panels < 4 else 2 if n_panels < 7 else 3, **pc_kwargs}
+    columns = min(options["col_wrap"], n_panels)
+    scale = 1 if columns == 1 else 0.65
+    rows = math.ceil(n_panels / columns)
+    inches = (size[0] * columns * scale, size[1] * rows * (scale if n_panels > 1 else 1.2) + 0.8)
+    figure: dict[str, Any] = {"figsize": inches, "figsize_units": "inches", "layout": "constrained"}
+    if backend != "matplotlib":
+        dots = tuple(round(100 * length) for length in inches)
+        figure = {"figsize": dots, "figsize_units": "dots"}
+    return options | {"figure_kwargs": figure | dict(options.get("figure_kwargs", {}))}
+
+
+def _on_axes(
+    panels: xr.Dataset, ax: Any, backend: str, pc_kwargs: Mapping[str, Any]
+) -> PlotCollection:
+    axes = np.array(ax, dtype=object).ravel()
+    if backend != "matplotlib" or pc_kwargs or not all(hasattr(one, "twinx") for one in axes):
+        raise ConfregError("ax takes Matplotlib's axes, with no other backend or figure options.")
+    if len(axes) != panels.sizes["panel"]:
+        raise ConfregError(
+            f"The plot has the panels {listing(panels['panel'].values)}, and ax has {len(axes)}. "
+            "Choose one with var_names or coords, or pass one axes for each."
+        )
+    figure = np.empty((), dtype=object)
+    figure[()] = axes[0].figure
+    drawn = xr.Dataset({"figure": ((), figure), "plot": ("panel", axes)}, panels.coords)
+    return PlotCollection(panels, xr.DataTree(drawn), backend=backend)
 
 
 def time_places(times: pd.Index) -> Array:

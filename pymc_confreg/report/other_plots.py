@@ -23,6 +23,7 @@ def plot_phase(
     var_names: str | Sequence[str] | None = None,
     coords: Mapping[str, Any] | None = None,
     every: int | None = None,
+    ax: Any = None,
     backend: str | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -35,7 +36,7 @@ def plot_phase(
         They must select exactly two series.
     every : int, optional
         Show every so many steps; by default about 25 in all.
-    backend, **pc_kwargs
+    ax, backend, **pc_kwargs
         As for :func:`plot_region`.
 
     Returns
@@ -53,7 +54,7 @@ def plot_phase(
             f"The phase plane takes two series with the same times, not {len(pair)}. Choose them "
             "with var_names or coords."
         )
-    canvas = Canvas(["phase plane"], backend, (7.0, 4.5), pc_kwargs)
+    canvas = Canvas(["phase plane"], backend, (7.0, 4.5), pc_kwargs, ax)
     (target,), color = canvas.targets, canvas.colors[0]
     label = f"holds {percent(1 - float(np.max(result.delta)))} of whole paths"
     stride = check_count("every", max(1, len(pair[0].cells) // 25) if every is None else every)
@@ -72,6 +73,7 @@ def plot_exits(
     exits: ExitTimes,
     *,
     var_names: str | Sequence[str] | None = None,
+    ax: Any = None,
     backend: str | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -81,8 +83,8 @@ def plot_exits(
     ----------
     exits : ExitTimes
         From :func:`exit_times`.
-    var_names, backend, **pc_kwargs
-        As for :func:`plot_region`.
+    var_names, ax, backend, **pc_kwargs
+        As for :func:`plot_region`. One axes gets the bound alone.
 
     Returns
     -------
@@ -96,10 +98,15 @@ def plot_exits(
     (dim,) = exits.delta.dims
     times = as_index(exits.delta.get_index(dim))
     x = time_places(times)
-    canvas = Canvas(["first exits", "left so far"], backend, (8.5, 2.6), pc_kwargs)
-    first, so_far = canvas.targets
+    panels = {"first exits": "share that first leaves", "left so far": "share that has left"}
+    names = as_names(var_names) or list(map(str, exits.distribution))
+    if ax is not None and np.size(ax) == 1:
+        del panels["first exits"]
+        names = []
+    canvas = Canvas(list(panels), backend, (8.5, 2.6), pc_kwargs, ax)
+    first, so_far = canvas.targets[0], canvas.targets[-1]
     styles = canvas.backend.get_default_aes("linestyle", 4, {})
-    for i, name in enumerate(as_names(var_names) or list(exits.distribution)):
+    for i, name in enumerate(names):
         style = {"color": canvas.colors[i % 6], "linestyle": styles[i % 4]}
         canvas.draw(
             "line",
@@ -121,7 +128,7 @@ def plot_exits(
         alpha=0.35,
     )
     canvas.draw("line", "seen to have left", x, exits.left.values, so_far, color=canvas.ink)
-    for target, name in ((first, "share that first leaves"), (so_far, "share that has left")):
+    for target, name in zip(canvas.targets, panels.values(), strict=True):
         canvas.label(target, dim, name)
         canvas.time_ticks(target, times, x)
     return canvas.finish()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,16 +20,21 @@ from pymc_confreg.results.result import CertifiedRegion
 MAX_PANELS = 40
 
 
-class Track:
+class Track(NamedTuple):
     """One scalar series of a layout: its cells in time order, and their times."""
 
-    def __init__(
-        self, layout: Layout, name: str, selection: Mapping[str, Any], cells: Array, times: pd.Index
-    ) -> None:
-        self.name, self.selection, self.cells, self.times = name, selection, cells, times
-        self.time_dim = layout.time_dim(name)
-        self.title = name + (f"[{', '.join(map(str, selection.values()))}]" if selection else "")
-        self.n_states = int(layout.n_states[cells[0]])
+    name: str
+    selection: Mapping[str, Any]
+    cells: Array
+    times: pd.Index
+    time_dim: str | None
+    n_states: int
+
+    @property
+    def title(self) -> str:
+        """The name, with the labels that select this series."""
+        labels = ", ".join(map(str, self.selection.values()))
+        return f"{self.name}[{labels}]" if self.selection else self.name
 
 
 def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> list[Track]:
@@ -37,13 +42,14 @@ def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> 
     names = as_names(var_names)
     if names and all(name.startswith("~") and name not in layout.names for name in names):
         names = [name for name in layout.names if f"~{name}" not in names]
-    names = layout.select(names).names if names else layout.names
+    chosen = layout.select(names, by=()) if names else layout
+    names = chosen.names
     coords = {
         dim: labels if isinstance(labels, slice) or np.ndim(labels) else [labels]
         for dim, labels in (coords or {}).items()
     }
     try:
-        numbers = layout.dataset(np.arange(layout.size)).sel(coords)
+        numbers = layout.numbers(names).sel(coords)
     except KeyError as error:
         raise ConfregError(
             f"coords does not match the region, whose dims are {listing(layout.outputs.dims)}: "
@@ -51,8 +57,9 @@ def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> 
         ) from error
     found: list[Track] = []
     for name in names:
-        time_dim, cells = layout.time_dim(name), numbers[name]
-        others = [dim for dim in layout.dims(name) if dim != time_dim]
+        owner = layout if name in layout.names else chosen
+        time_dim, cells = owner.time_dim(name), numbers[name]
+        others = [dim for dim in owner.dims(name) if dim != time_dim]
         rows = cells.transpose(*others, ...).values.reshape(-1, cells.sizes.get(time_dim, 1))
         if len(found) + len(rows) > MAX_PANELS:
             raise LimitError(
@@ -63,11 +70,9 @@ def tracks(layout: Layout, var_names: Any, coords: Mapping[str, Any] | None) -> 
         for row, labels in zip(
             rows, itertools.product(*(cells.get_index(dim) for dim in others)), strict=True
         ):
-            found.append(
-                Track(
-                    layout, name, dict(zip(others, labels, strict=True)), row[order], times[order]
-                )
-            )
+            selection = dict(zip(others, labels, strict=True))
+            n_states = int(layout.n_states[row[0]])
+            found.append(Track(name, selection, row[order], times[order], time_dim, n_states))
     return found
 
 
@@ -81,6 +86,7 @@ def plot_region(
     history: int | None = None,
     num_samples: int = 5,
     pointwise: bool = True,
+    ax: Any = None,
     backend: str | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -102,6 +108,8 @@ def plot_region(
         Simulated trajectories to show, up to 8.
     pointwise : bool
         Show the pointwise band of the same level for contrast.
+    ax : matplotlib Axes, optional
+        Draw there instead of in a new figure; for several panels, one for each.
     backend : {"matplotlib", "bokeh", "plotly"}, optional
     **pc_kwargs
         Passed to ``PlotCollection.wrap``, such as ``col_wrap`` and ``figure_kwargs``.
@@ -127,8 +135,8 @@ def plot_region(
     )
     outside = np.zeros(real.shape, dtype=bool)
     if real.size and widest.region.geometry.judges_steps:
-        outside = widest.region.outside(widest.region.support.screen(real)[0]) & ~np.isnan(real)
-    canvas = Canvas([track.title for track in shown], backend, (8.5, 3.0), pc_kwargs)
+        outside = widest.region.exits(real) & ~np.isnan(real)
+    canvas = Canvas([track.title for track in shown], backend, (8.5, 3.0), pc_kwargs, ax)
     histories = [_history(widest, track, history) for track in shown]
     longest = {
         t.time_dim: h[0]
@@ -156,7 +164,8 @@ def plot_region(
         seen = seen[np.isfinite(seen)]
         frame = seen.min() - 0.1 * np.ptp(seen), seen.max() + 0.1 * np.ptp(seen)
         for depth, one in enumerate(several):
-            _draw_region(canvas, target, one, track, x, frame, alpha=0.25 + 0.2 * min(depth, 3))
+            style = {"color": canvas.colors[0], "alpha": 0.25 + 0.2 * min(depth, 3)}
+            draw_region(canvas, target, one, track, x, frame, _claim(one), **style)
         for i, (name, other) in enumerate((compare or {}).items()):
             _draw_outline(canvas, target, canvas.text(name), other, track, x, i)
         line_x, line_cells = _line_points(x, cells)
@@ -185,17 +194,7 @@ def plot_region(
         center = preview.center[line_cells]
         canvas.draw("line", "center", line_x, center, target, color=canvas.colors[0], width=2)
         for path, left in zip(real[cells].T, outside[cells].T, strict=True):
-            canvas.dots("held out", x, path, target, 3.8 if len(x) < 150 else 1.5, color=canvas.ink)
-            if left.any():
-                canvas.dots(
-                    "outside",
-                    x[left],
-                    path[left],
-                    target,
-                    9,
-                    facecolor="none",
-                    edgecolor=canvas.colors[3],
-                )
+            canvas.real_path("held out", x, path, left, target)
         canvas.label(target, track.time_dim or "", track.title)
         if np.ptp(deltas := np.ravel(widest.delta)):
             canvas.backend.title(
@@ -272,20 +271,26 @@ def _draw_outline(
         )
 
 
-def _draw_region(
+def _claim(result: CertifiedRegion) -> str:
+    deltas = np.ravel(result.delta)
+    return "region" if np.ptp(deltas) else f"holds {percent(1 - deltas[0])} of whole paths"
+
+
+def draw_region(
     canvas: Canvas,
     target: Any,
     result: CertifiedRegion,
     track: Track,
     x: Array,
     frame: tuple[float, float],
+    label: str,
+    color: Any,
     alpha: float,
 ) -> None:
+    """Shade a region's pieces. A side that has no edge ends at the ``frame``."""
     lower, upper = (end[track.cells] for end in result.region.pieces)
     if np.isinf(lower).all() and np.isinf(upper).all():
         return
-    deltas, color = np.ravel(result.delta), canvas.colors[0]
-    label = f"holds {percent(1 - deltas[0])} of whole paths" if not np.ptp(deltas) else "region"
     low = np.where(np.isinf(lower), frame[0], lower)
     high = np.where(np.isinf(upper), frame[1], upper)
     if not track.n_states and len(x) > 1 and (np.isfinite(low).sum(axis=1) == 1).all():

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from pymc_confreg.certification.checking import Check
 from pymc_confreg.errors import ConfregError
 from pymc_confreg.results.result import CertifiedRegion
 from pymc_confreg.results.table import formats, tabulate
@@ -36,12 +37,13 @@ def as_results(results: CertifiedRegion | Sequence[CertifiedRegion]) -> list[Cer
     return several
 
 
-def summary(result: CertifiedRegion | Sequence[CertifiedRegion]) -> pd.DataFrame:
+def summary(result: CertifiedRegion | Sequence[CertifiedRegion] | Check) -> pd.DataFrame:
     """Tabulate a certificate, for each variable and jointly.
 
     Parameters
     ----------
-    result : CertifiedRegion or a list of them
+    result : CertifiedRegion, a list of them, or a Check
+        A Check gives its own table, :meth:`Check.to_dataframe`.
 
     Returns
     -------
@@ -59,6 +61,10 @@ def summary(result: CertifiedRegion | Sequence[CertifiedRegion]) -> pd.DataFrame
     >>> table.loc["joint", ["delta", "pointwise_coverage"]].round(1).tolist()
     [0.1, 0.1]
     """
+    if isinstance(result, Check):
+        table = Summary(result.to_dataframe())
+        table.attrs["notes"] = [repr(result)]
+        return table
     several = as_results(result)
     tables = [tabulate(one.region, one.certificate) for one in several]
     table = Summary(

@@ -17,11 +17,15 @@ _SUBJECTS = {
     "draws": "a whole trajectory of this model, given the stored draws,",
     "paths": "a whole new trajectory from the source of these paths",
     "data": "a whole new trajectory from the source of the real ones",
+    "forecasts": "the whole outcome of a forecast like the past ones",
 }
 _CAVEATS = {
     "posterior": "The confidence is asymptotic: it rests on the chains' estimated effective size.",
     "draws": "The claim is about the stored draws; it does not allow for their being few.",
     "data": "The real trajectories are independent, alike in law, and were not used in the fit.",
+    "forecasts": (
+        "It takes the series as independent, and this forecast as one more of the same kind."
+    ),
 }
 
 
@@ -41,9 +45,9 @@ class Certificate:
     ----------
     confidence : float
         It holds for each group by itself.
-    given : {"model", "posterior", "draws", "paths", "data"}
+    given : {"model", "posterior", "draws", "paths", "data", "forecasts"}
         What the claim is about: a model with no draws behind it, its posterior, the stored draws,
-        the source of independent stored paths, or of real trajectories.
+        the source of independent stored paths, of real trajectories, or of past forecasts.
     method : str
         The bound that turned counts into δ.
     n_samples : int
@@ -119,7 +123,7 @@ class Certificate:
         worst = float(self.joint["delta"].max())
         each = (
             f"For each {' and '.join(map(str, self.joint.dims))} by itself, with"
-            if self.joint.dims
+            if self.joint.dims and self.given != "forecasts"
             else "With"
         )
         varies = " at worst" * bool(np.ptp(self.joint["delta"].values))
@@ -147,7 +151,11 @@ class Certificate:
             }
             reason = f"; {ended[self.stopped]}" if self.stopped in ended else ""
             notes.append(f"The level {self.prob} is {', '.join(counts)}{reason}.")
-        about = "" if self.given in ("paths", "data") else "It takes the model as true, and "
+        about = (
+            ""
+            if self.given in ("paths", "data", "forecasts")
+            else "It takes the model as true, and "
+        )
         notes.append(f"{about or 'It '}covers the listed time points, not those between them.")
         notes += [_CAVEATS[self.given]] if self.given in _CAVEATS else []
         if self.n_nonfinite:

@@ -13,10 +13,9 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ConfregError, NotCertifiableError, listing
 from pymc_confreg.layout.cells import Layout
-from pymc_confreg.layout.labels import positions
 from pymc_confreg.layout.reading import read_paths
 from pymc_confreg.regions.fixed import FixedCells
-from pymc_confreg.regions.protocol import Region, any_by
+from pymc_confreg.regions.protocol import Region, any_by, largest_by
 from pymc_confreg.regions.support import Support
 
 
@@ -48,15 +47,8 @@ class FittedRegion:
 
     def on(self, layout: Layout) -> "FittedRegion":
         """Return this region for a simulator with the same cells."""
-        own = self.layout
-        for name in own.names:
-            same = own.dims(name) == layout.dims(name) and all(
-                np.array_equal(
-                    positions(own.labels(d), layout.labels(d), d), np.arange(len(layout.labels(d)))
-                )
-                for d in own.dims(name)
-            )
-            if not same:
+        for name in self.layout.names:
+            if not self.layout.has_cells_of(layout, name):
                 raise ConfregError(
                     f"The region and the simulator differ in the dims or labels of {name!r}. "
                     "Simulate the same points, in the same order."
@@ -73,6 +65,15 @@ class FittedRegion:
         """Each cell's length, or its number of whole values."""
         return self.geometry.reported_widths(self.support)
 
+    @cached_property
+    def thresholds(self) -> Array:
+        """Each group's threshold, as a unit in which to compare the scores of different regions."""
+        layout = self.layout
+        levels = largest_by(self.geometry.level()[:, None], layout.group, layout.n_groups)[:, 0]
+        if not (levels > 0).all():
+            raise ConfregError("A region without width cannot be scaled. Leave that forecast out.")
+        return levels
+
     @property
     def lower(self) -> xr.Dataset:
         """The outer lower edge."""
@@ -88,6 +89,11 @@ class FittedRegion:
         outside = self.geometry.outside(values)
         return outside | np.isnan(values) if has_nan else outside
 
+    def exits(self, values: Array) -> Array:
+        """Mark the cells at which real trajectories are outside."""
+        screened, nonfinite, _ = self.support.screen(values)
+        return self.outside(screened, nonfinite > 0)
+
     def read(self, paths: Any, partial: bool = False) -> tuple[Array, xr.DataArray]:
         """Return a user's trajectories as a matrix, and an array with the labels that count them."""
         values, counter = read_paths(self.layout, paths, partial)
@@ -99,12 +105,11 @@ class FittedRegion:
             raise ConfregError(
                 "A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band."
             )
-        screened, nonfinite, _ = self.support.screen(values)
-        outside = self.outside(screened, nonfinite > 0)
+        outside = self.exits(values)
         return outside & ~np.isnan(values) if partial else outside, counter
 
-    def read_real(self, paths: Any) -> tuple[Array, xr.DataArray, dict[str, Array]]:
-        """Read real trajectories as new evidence, with their fingerprints."""
+    def read_real(self, paths: Any) -> tuple[Array, xr.DataArray]:
+        """Read real trajectories as new evidence."""
         values, counter = self.read(paths)
         if "draw" in counter.coords or "draw" in counter.dims:
             raise ConfregError(
@@ -115,16 +120,20 @@ class FittedRegion:
                 "The region is for whole numbers, but the real trajectories have fractions. "
                 "Round them."
             )
-        named = {name: values[rows].T for name, rows in self.layout.rows.items()}
-        real = Draws(np.zeros(1), np.arange(counter.size), named)
-        if real.unseen(self.evidence).size < counter.size:
+        if self.evidence and self.as_draws(values).unseen(self.evidence).size < counter.size:
             raise NotCertifiableError(
                 "Some of these trajectories shaped or calibrated the region. Pass ones that it "
                 "never saw."
             )
-        return values, counter, real.fingerprints()
+        return values, counter
 
-    def _label(self, values: Array, counter: xr.DataArray, name: str) -> xr.DataArray:
+    def as_draws(self, values: Array) -> Draws:
+        """Describe real trajectories so that they can be recognised in another call."""
+        named = {name: values[rows].T for name, rows in self.layout.rows.items()}
+        return Draws(np.zeros(1), np.arange(values.shape[1]), named)
+
+    def label(self, values: Array, counter: xr.DataArray, name: str) -> xr.DataArray:
+        """Label one value for each group and trajectory."""
         groups = self.layout.by_group(np.zeros(self.layout.n_groups))
         shaped = values.T.reshape(counter.shape + groups.shape)
         return xr.DataArray(
@@ -134,7 +143,7 @@ class FittedRegion:
     def contains(self, paths: Any, partial: bool = False) -> xr.DataArray:
         """Tell whether each trajectory stays inside. See :meth:`CertifiedRegion.contains`."""
         outside, counter = self._exits(paths, partial)
-        return self._label(
+        return self.label(
             ~any_by(outside, self.layout.group, self.layout.n_groups), counter, "inside"
         )
 
@@ -143,4 +152,4 @@ class FittedRegion:
         times, (outside, counter) = self.layout.times(), self._exits(paths, partial)
         first = self.layout.first_steps(outside, self.layout.group, self.layout.n_groups)
         labels = pd.Series(times).reindex(first.ravel()).to_numpy()
-        return self._label(labels.reshape(first.shape), counter, "first_exit")
+        return self.label(labels.reshape(first.shape), counter, "first_exit")

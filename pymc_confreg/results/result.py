@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pymc_confreg.errors import listing
@@ -13,6 +14,7 @@ from pymc_confreg.regions.protocol import log_size
 from pymc_confreg.results import storage
 from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.results.fitted import FittedRegion
+from pymc_confreg.results.long_form import long_form
 from pymc_confreg.results.preview import Preview
 from pymc_confreg.results.table import formats, tabulate
 
@@ -120,6 +122,24 @@ class CertifiedRegion:
             One time label per trajectory and group; NaN or NaT for one that stays inside.
         """
         return self.region.first_exit(paths, partial)
+
+    def to_dataframe(self) -> pd.DataFrame:
+        """Tabulate the outer edges in long form. For unions and sets of states, see ``intervals``.
+
+        Returns
+        -------
+        DataFrame
+            A column for each dimension's labels, then ``variable``, ``lower``, ``center`` and
+            ``upper``.
+
+        Examples
+        --------
+        >>> noise = cr.from_function(None, lambda params, rng, size: rng.normal(size=(size, 3)))
+        >>> list(cr.confidence_region(noise).to_dataframe())
+        ['time', 'variable', 'lower', 'center', 'upper']
+        """
+        columns = {"lower": self.lower, "center": self.center, "upper": self.upper}
+        return long_form(self.region.layout, columns)
 
     def to_datatree(self) -> xr.DataTree:
         """Return the result as a tree with one group, ``confidence_region``; ``idata.update`` adds it to a trace."""

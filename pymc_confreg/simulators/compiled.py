@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from pymc_confreg.compilation.operations import spread
 from pymc_confreg.draws import Draws, flat_draws, repeats_in
 from pymc_confreg.errors import ModelError
 from pymc_confreg.simulators.function import Parameters
-from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.protocol import Pair, Simulator
 from pymc_confreg.threads import on_threads
 from pymc_confreg.trace import Trace
 
@@ -83,6 +84,16 @@ class GraphSimulator(Simulator):
             name: np.moveaxis(paths, -1, 0) for name, paths in zip(self.names, joined, strict=True)
         }
 
+    def pair(self, other: Simulator) -> Pair:
+        """Share the noise, in blocks that neither program cuts into pieces."""
+        pair = super().pair(other)
+        programs = [one.program for one in (self, other) if isinstance(one, GraphSimulator)]
+        return replace(pair, block_size=min(pair.block_size, *map(_piece_size, programs)))
+
+
+def _piece_size(program: Program) -> int:
+    return max(1, _VALUES_AT_ONCE // program.largest)
+
 
 def _is_tabled(value: Value, n_draws: int) -> bool:
     if isinstance(value, Parameter):
@@ -106,7 +117,7 @@ def _pieces(
     program: Program, tables: Sequence[Array], index: Array, rng: Any
 ) -> Iterator[list[Array]]:
     """Run a program on some draws, few enough at a time to bound memory."""
-    lanes = max(1, _VALUES_AT_ONCE // program.largest)
+    lanes = _piece_size(program)
     for start in range(0, len(index), lanes):
         chosen = index[start : start + lanes]
         inputs = [

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pymc_confreg.errors import ConfregError, ModelError, listing
 from pymc_confreg.layout.cells import output
 from pymc_confreg.layout.labels import as_index, from_long_form, is_time_like
 from pymc_confreg.layout.tables import from_wide_form
-from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.protocol import Pair, Simulator
 from pymc_confreg.trace import SAMPLE_DIMS, Trace, is_sampled, read_trace, unstack_draws
 
 _STORED_GROUPS = ("predictions", "posterior_predictive", "posterior")
@@ -66,11 +67,19 @@ class StoredPaths(Simulator):
             independent,
             {**parameters, **self.paths},
             None if posterior is None else repeats_in(posterior),
+            tuple(self.paths),
         )
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Look up the paths of some draws."""
         return {name: values[index] for name, values in self.paths.items()}
+
+    def pair(self, other: Simulator) -> Pair:
+        """Pair the paths by their draws."""
+        assumption = (
+            "The stored paths are paired in their order, and share only what they did when made."
+        )
+        return replace(super().pair(other), assumption=assumption)
 
 
 def _some_columns(values: Array, most: int = 100) -> Array:

@@ -1,13 +1,33 @@
 """What the library needs from a source of trajectories."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import xarray as xr
 
 from pymc_confreg.arrays import Array
+from pymc_confreg.coupling import SharedNoise
 from pymc_confreg.draws import Draws
+
+# A block has about this many values, so that it stays in the cache, in whole tiles of lanes.
+_BLOCK_VALUES = 1 << 19
+_TILE = 128
+_SMALLEST_BLOCK = 16
+# The multiplications that scoring one value is worth.
+COST_PER_VALUE = 20
+
+type Block = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two scenarios that are simulated together, and the ``assumption`` that ties them."""
+
+    sample: Callable[[Array, np.random.Generator], tuple[Block, Block]]
+    block_size: int
+    assumption: str
 
 
 class Simulator(Protocol):
@@ -59,9 +79,54 @@ class Simulator(Protocol):
         """
         raise NotImplementedError
 
+    def pair(self, other: "Simulator") -> Pair:
+        """Join this scenario to another, for a contrast. By default they share their noise."""
+
+        def sample(index: Array, rng: np.random.Generator) -> tuple[Block, Block]:
+            leader = SharedNoise(int(rng.integers(1 << 63)))
+            first = self.sample(index, leader)
+            follower = leader.follower()
+            second = other.sample(index, follower)
+            follower.require_in_step()
+            return first, second
+
+        assumption = (
+            "The two scenarios share their parameters, and each value of their noise lies at the "
+            "same quantile in both."
+        )
+        return Pair(sample, min(blocks_of(self), blocks_of(other)), assumption)
+
     def __repr__(self) -> str:
         variables = ", ".join(
             f"{name}{dict(variable.sizes)}" for name, variable in self.outputs.items()
         )
         source = f"{self.draws.grid.size:,} draws" if self.draws else "no posterior draws"
         return f"<Simulator of {variables}, from {source}>"
+
+
+def _size(simulator: Simulator) -> int:
+    return sum(variable.size for variable in simulator.outputs.values())
+
+
+def blocks_of(simulator: Simulator) -> int:
+    """Count the trajectories in a block. That depends on the simulator, never on the machine."""
+    fitting = _BLOCK_VALUES // _size(simulator)
+    fitting = fitting - fitting % _TILE if fitting > _TILE else max(fitting, _SMALLEST_BLOCK)
+    return min(fitting, simulator.block_size)
+
+
+def work_of(simulator: Simulator) -> float:
+    """Count the multiplications that one trajectory takes to make and to handle."""
+    return max(simulator.cost, COST_PER_VALUE * _size(simulator))
+
+
+def finite_paths(block: Block) -> Array:
+    """Mark the trajectories in which every value of every variable is finite."""
+    finite = np.ones(len(next(iter(block.values()))), dtype=bool)
+    for paths in block.values():
+        flat = np.ravel(paths, order="K")
+        with np.errstate(all="ignore"):
+            is_suspect = paths.dtype.kind == "f" and not np.isfinite(np.vdot(flat, flat))
+        if is_suspect:
+            finite &= np.isfinite(paths).all(axis=tuple(range(1, paths.ndim)))
+    return finite

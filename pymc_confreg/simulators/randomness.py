@@ -1,11 +1,13 @@
 """Catching users' code whose randomness does not come from the generator that it is given."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.errors import ModelError
+from pymc_confreg.errors import ConfregError, ModelError
 from pymc_confreg.simulators.protocol import Simulator
 from pymc_confreg.threads import one_blas_thread
 
@@ -15,6 +17,18 @@ _MOST_VALUES = 1 << 21
 _CELLS = 256
 # Independent runs agree this well less than once in ten billion.
 _MOST_STANDARD_ERRORS = 7
+
+
+def checked_simulator(simulator: Any) -> Simulator:
+    """Refuse what is no simulator, and audit a user's own class. Ours audit when they are made."""
+    if not isinstance(getattr(simulator, "outputs", None), xr.Dataset):
+        raise ConfregError(
+            f"This takes a simulator, not {type(simulator).__name__}. Make one with cr.from_pymc, "
+            "cr.from_paths or another cr.from_ function, or call cr.posterior_to_confidence."
+        )
+    if not type(simulator).__module__.startswith("pymc_confreg."):
+        audit_generator(simulator)
+    return simulator
 
 
 def audit_generator(simulator: Simulator) -> None:
