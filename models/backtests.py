@@ -27,7 +27,11 @@ def el_nino_model(anomaly: pd.Series) -> pm.Model:
 
 if __name__ == "__main__":
     decades = range(1808, 1989, 10)
-    options = {"origins": decades, "steps": 20, "var_names": "sunspots"}
-    print(cr.backtest(sunspot_model, sunspots(), random_seed=1, **options))
+    counts = sunspots()
+    print(
+        cr.backtest(
+            sunspot_model, counts, origins=decades, steps=20, var_names="sunspots", random_seed=1
+        )
+    )
     decembers = pd.date_range("1980-12-01", periods=30, freq="12MS")
     print(cr.backtest(el_nino_model, el_nino_anomaly(), origins=decembers, steps=12, random_seed=1))

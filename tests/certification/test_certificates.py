@@ -257,7 +257,7 @@ def test_interrupts(cores, ctrl_c):
         (lambda: cr.confidence_region(noise(), by="firm"), "dimensions of every variable"),
         (lambda: cr.confidence_region(noise(), support=(3, 1)), "low below high"),
         (lambda: cr.confidence_region(noise(), var_names="z"), "Choose from 'y'"),
-        (lambda: cr.confidence_region(posterior(a=1.0)), "must be a simulator"),
+        (lambda: cr.confidence_region(posterior(a=1.0)), "takes a simulator"),
         (lambda: cr.certify(noise(), cr.Band(upper=[1, 2, 3])), r"shape \(3,\).*20"),
         (lambda: cr.certify(noise(), cr.Band(2, 1)), "above upper"),
         (lambda: cr.certify(noise(), cr.Band({"z": 1})), "variables are 'y'"),

@@ -33,7 +33,9 @@ def first(simulator, name="y"):
 
 
 def test_forecast_starts_from_the_last_value():
-    result = cr.posterior_to_confidence(posterior(drift=2.0, s=1e-9), drifting(), "y", steps=3)
+    result = cr.posterior_to_confidence(
+        posterior(drift=2.0, s=1e-9, other=(0, 1)), drifting(), "y", steps=3
+    )
     np.testing.assert_allclose(
         [result.lower["y"], result.upper["y"]], [[12, 14, 16]] * 2, atol=1e-7
     )
@@ -72,7 +74,7 @@ def test_latent_walk_goes_on_from_its_last_state():
 )
 def test_labels_are_continued_and_saved(labels, tmp_path):
     result = cr.posterior_to_confidence(
-        posterior(drift=0.0, s=1.0), drifting(labels[:8]), steps=8, n_samples=500
+        posterior(drift=(0.0, 0.01), s=1.0), drifting(labels[:8]), steps=8, n_samples=500
     )
     result.to_netcdf(tmp_path / "result.nc")
     for one in (result, cr.load(tmp_path / "result.nc")):
@@ -160,7 +162,7 @@ def test_new_groups_need_sample_vars():
         FIRM_DRAWS, firms(list("abc")), coords={"firm": ["z"]}, sample_vars="effect"
     )
     np.testing.assert_allclose(first(simulator), [[7, 7]])
-    assert "'effect', 'y'" in str(cr.summary(cr.confidence_region(simulator, n_samples=500)))
+    assert "'effect', 'y'" in str(cr.summary(cr.confidence_region(simulator, given="draws")))
 
 
 def test_a_separate_forecast_model():

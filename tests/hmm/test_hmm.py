@@ -114,7 +114,7 @@ def test_forecast_starts_from_the_filtered_state():
     paths = cr.simulate(simulator, 400_000, random_seed=0)
     assert_share(paths["y_state"].sum(), 400_000, 0.79804)
     assert float(paths["y"].mean()) == pytest.approx(2.39411, abs=6 * 1.57 / 632)
-    assert list(cr.confidence_region(simulator).lower) == ["y"]
+    assert list(cr.confidence_region(simulator, given="draws").lower) == ["y"]
 
 
 @pytest.mark.parametrize(
