@@ -1,16 +1,24 @@
 """Small helpers for plain arrays and compiled kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 
+from pymc_confreg.caching import keep_on_disk
+
 type Array = np.ndarray[Any, np.dtype[Any]]
 
-# No "fastmath" flags that assume finite values: NaN must reach the scores, to be counted outside.
-kernel = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
+
+def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Compile a function with numba, and keep its code. As a decorator it may take ``options``."""
+    if function is None:
+        return partial(kernel, **options)
+    # No "fastmath" flags that assume finite values: NaN must reach the scores, to count as outside.
+    settings = {"nogil": True, "error_model": "numpy", **options}
+    return keep_on_disk(numba.njit(function, **settings), function)
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:

@@ -174,6 +174,16 @@ def guard(value: Value, holds: Value) -> Value:
     return elementwise(np.where, holds, value, np.nan)
 
 
+def required(value: Value) -> Value:
+    """Mark a value whose NaN puts its trajectory outside, even if a later operation drops it."""
+    if value.is_literal and not np.isnan(value.data).any():
+        return value
+    if isinstance(value.operation, ops.Broadcast) and not value.name:
+        # Still a view of the smaller value, which is what gets tabled.
+        return required(value.inputs[0]).broadcast(value.shape)
+    return apply(ops.Required(), value)
+
+
 def join(parts: Sequence[Value], axis: int) -> Value:
     """Concatenate."""
     return apply(ops.Join(axis % len(parts[0].shape)), *parts)

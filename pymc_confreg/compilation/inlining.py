@@ -22,6 +22,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import TensorType
 
+from pymc_confreg.compilation.validity import checked_outputs
 from pymc_confreg.compilation.walking import Walk
 
 
@@ -51,7 +52,7 @@ class Inliner(Walk[Variable]):
         if is_labelled(node.op):
             return _written_out(*plain_graph(node), inputs)
         if isinstance(node.op, OpFromGraph) and not draws_by_rejection(node.op):
-            return _written_out(node.op.inner_inputs, node.op.inner_outputs, inputs)
+            return _written_out(node.op.inner_inputs, checked_outputs(node.op), inputs)
         if isinstance(node.op, Scan):
             return _without_invariants(node, inputs).outputs
         return copied(node, inputs).outputs

@@ -10,13 +10,23 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import applys_between
 from pytensor.scan.op import Scan
-from pytensor.tensor import basic, extra_ops
+from pytensor.tensor import basic, extra_ops, special
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.fallback import LaneByLane, Unbox, boxed
-from pymc_confreg.compilation.graph import Value, Varies, ancestors, apply, constant, join
+from pymc_confreg.compilation.graph import (
+    Value,
+    Varies,
+    ancestors,
+    apply,
+    constant,
+    elementwise,
+    guard,
+    join,
+)
 from pymc_confreg.compilation.inlining import (
     downstream,
     draws_by_rejection,
@@ -25,7 +35,7 @@ from pymc_confreg.compilation.inlining import (
 )
 from pymc_confreg.compilation.noise import Draw, Rejection
 from pymc_confreg.compilation.recurrence import recur, unrolled
-from pymc_confreg.compilation.rules.distributions import batch_shape
+from pymc_confreg.compilation.rules.distributions import batch_shape, has_formula, lower_draw
 from pymc_confreg.compilation.rules.registry import (
     NotFixedError,
     is_boxed,
@@ -34,7 +44,8 @@ from pymc_confreg.compilation.rules.registry import (
     whole,
 )
 from pymc_confreg.compilation.settings import length_inputs
-from pymc_confreg.compilation.walking import Walk
+from pymc_confreg.compilation.stabilising import StableWalk
+from pymc_confreg.compilation.validity import allowed, checked_outputs
 from pymc_confreg.errors import ModelError, listing
 
 _REMEDIES = {
@@ -45,7 +56,7 @@ _REMEDIES = {
 }
 
 
-class Lowering(Walk[Value]):
+class Lowering(StableWalk[Value]):
     """Lowers variables. ``bind(variable)`` may supply a value in place of a definition."""
 
     def __init__(
@@ -61,6 +72,10 @@ class Lowering(Walk[Value]):
         value = self.resolve(variable)
         is_ragged = is_boxed(value) and hasattr(variable.type, "shape")
         return apply(Unbox(), value) if is_ragged else value
+
+    def plain(self, given: dict[Variable, Value]) -> "Lowering":
+        """Start a lowering that binds nothing."""
+        return Lowering(given)
 
     def stand_in(self, variable: Variable) -> Value | None:
         """Ask ``bind``."""
@@ -131,15 +146,47 @@ def _lower_node(node: Apply, inputs: list[Value]) -> Sequence[Value]:
 
 
 def _lower_graph(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], values: Sequence[Value]
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    values: Sequence[Value],
+    stabilises: bool = True,
 ) -> list[Value]:
     inner = Lowering(dict(zip(inputs, values, strict=True)))
+    inner.stabilises = stabilises
     return [inner.resolve(output) for output in outputs]
 
 
 @rule(OpFromGraph)
 def _inline(op: Any, node: Apply, *inputs: Value) -> list[Value]:
-    return _lower_graph(op.inner_inputs, op.inner_outputs, inputs)
+    return _lower_graph(op.inner_inputs, checked_outputs(op), inputs)
+
+
+@rule(special.Softmax, special.LogSoftmax, special.LogSumExp, special.LogAddExp)
+def _inline_as_written(op: Any, node: Apply, *inputs: Value) -> list[Value]:
+    """Lower a stable form, in which PyTensor would find that same form again."""
+    return _lower_graph(op.inner_inputs, op.inner_outputs, inputs, stabilises=False)
+
+
+def _checked(op: Any, sources: Sequence[Variable], parameters: Sequence[Value]) -> list[Value]:
+    """Make a parameter NaN where PyMC's checks fail, so that the sampler leaves that lane out."""
+    checked = list(parameters)
+    if formula := allowed(op, tuple(source.type for source in sources)):
+        (holds,) = _lower_graph(formula.inputs, [formula.output], parameters)
+        shapes = [
+            holds.shape + value.shape[len(value.shape) - core :]
+            for value, core in zip(parameters, op.ndims_params, strict=True)
+        ]
+        # A user's sampler may count on the shapes of its parameters, so prefer one that keeps its.
+        which = next((i for i, value in enumerate(parameters) if value.shape == shapes[i]), 0)
+        holds = holds.reshape(holds.shape + (1,) * op.ndims_params[which])
+        checked[which] = guard(checked[which], holds)
+    return checked
+
+
+@rule(RandomVariable)
+def _random(op: Any, node: Apply, rng: Value, size: Value, *parameters: Value) -> list[Value]:
+    checked = parameters if has_formula(op) else _checked(op, node.inputs[2:], parameters)
+    return [rng, lower_draw(node, size, parameters, checked)]
 
 
 @rule(TruncatedRV)
@@ -147,16 +194,19 @@ def _truncated(op: Any, node: Apply, *inputs: Value) -> list[Value]:
     if not draws_by_rejection(op):
         return _inline(op, node, *inputs)
     rng, size, *given = inputs
-    batch = batch_shape(node, size, given, [0] * len(given))
-    padded = [
-        value.reshape((1,) * (len(batch) - len(value.shape)) + value.shape) for value in given
-    ]
-    draw = Draw(
-        batch,
-        Rejection(op.base_rv_op.rng_fn, op.max_n_steps),
-        tuple(source.dtype for source in node.inputs[2:]),
+    base = op.base_rv_op
+    cores = (*base.ndims_params, 0, 0)
+    batch = batch_shape(node, size, given, cores)
+    *parameters, low, high = (
+        value.reshape((1,) * (len(batch) + core - len(value.shape)) + value.shape)
+        for value, core in zip(given, cores, strict=True)
     )
-    return [apply(draw, *padded), rng]
+    parameters = _checked(base, node.inputs[2:-2], parameters)
+    # Crossed limits would use up all attempts.
+    low = guard(low, elementwise(np.less_equal, low, high))
+    dtypes = (*(source.dtype for source in node.inputs[2:-2]), "float64", "float64")
+    draw = Draw(batch, Rejection(base.rng_fn, op.max_n_steps), dtypes)
+    return [apply(draw, *parameters, low, high), rng]
 
 
 def _has_moving_lengths(op: Scan) -> bool:
@@ -190,7 +240,8 @@ def _scan(op: Any, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
         windows = [[next(remaining) for _ in range(start.shape[0])] for start in starts]
         lagged = [window[lag] for window, lags in zip(windows, taps, strict=True) for lag in lags]
         others = [next(remaining) if i in carried else value for i, value in enumerate(untraced)]
-        results = _inline(op, None, *items, *lagged, *others, *op.outer_non_seqs(outer))
+        arguments = [*items, *lagged, *others, *op.outer_non_seqs(outer)]
+        results = _lower_graph(op.inner_inputs, op.inner_outputs, arguments)
         shifted = [
             value
             for window, new in zip(windows, results, strict=False)

@@ -1,7 +1,9 @@
 """Random variables in lowered graphs.
 
 Where a law is a fixed function of standard noise it is written that way. The noise can then be
-drawn for all steps at once, and a time step is plain arithmetic.
+drawn for all steps at once, and a time step is plain arithmetic. These laws check their own
+parameters, in fewer operations than PyMC's checks take. They also allow a scale of 0 and a singular
+covariance, which have draws though no density.
 """
 
 import contextlib
@@ -14,7 +16,18 @@ import numpy as np
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation import variates
-from pymc_confreg.compilation.graph import Value, apply, check_size, constant, elementwise, guard
+from pymc_confreg.compilation.graph import (
+    Value,
+    apply,
+    check_size,
+    constant,
+    elementwise,
+    guard,
+    required,
+)
+
+# PyMC takes weights as summing to 1 by `isclose`, with its default tolerances.
+_SUM_TOLERANCE = 1e-5 + 1e-8
 
 
 @dataclass
@@ -34,6 +47,11 @@ class Draw(ops.Operation):
     own: bool = False
     joint: bool = False
     random = True
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether it has parameters that it may reject."""
+        return bool(self.dtypes) or self.sampler in (variates.standard_gamma, variates.poisson)
 
     def along(self, axis: int, shape: ops.Shape, inputs: Sequence[ops.Shape]) -> ops.Axes | None:
         """Follow the axes that count independent draws."""
@@ -86,7 +104,8 @@ class Rejection:
 
     def __call__(self, rng: np.random.Generator, *arguments: Any) -> Array:
         """Draw; NaN where no attempt fell between the limits."""
-        *parameters, low, high = (np.broadcast_to(a, arguments[-1]).ravel() for a in arguments[:-1])
+        *arrays, size = arguments
+        *parameters, low, high = (_by_draw(array, size) for array in arrays)
         drawn, pending = np.full(low.size, np.nan), np.arange(low.size)
         for _ in range(self.attempts):
             trial = self.sampler(rng, *(p[pending] for p in parameters), pending.shape)
@@ -95,7 +114,13 @@ class Rejection:
             pending = pending[~fits]
             if not pending.size:
                 break
-        return drawn.reshape(arguments[-1])
+        return drawn.reshape(size)
+
+
+def _by_draw(parameter: Array, size: tuple[int, ...]) -> Array:
+    """Give a parameter one row for each draw. Its own axes, as a categorical's, follow."""
+    core = parameter.shape[len(size) :]
+    return np.broadcast_to(parameter, (*size, *core)).reshape(-1, *core)
 
 
 def normal(size: Sequence[int]) -> Value:
@@ -120,21 +145,34 @@ def _poisson(size: Sequence[int], mean: Value) -> Value:
     return apply(Draw(tuple(size), variates.poisson, own=True), mean)
 
 
-def categorical(size: Sequence[int], p: Value) -> Value:
-    """Draw the index of a category by inverting the running sum of ``p``."""
+def categorical(size: Sequence[int], p: Value, sums_to_one: bool = False) -> Value:
+    """Draw the index of a category by inverting the running sum of the weights ``p``."""
     last = len(p.shape) - 1
     running = apply(ops.Accumulate(np.add, last), p)
-    level = uniform(size).expand(-1) * running.take(slice(-1, None))
+    total = running.take(-1)
+    level = (uniform(size) * total).expand(-1)
     passed = elementwise(
         np.where, elementwise(np.less_equal, running.take(slice(None, -1)), level), 1.0, 0.0
     )
     sound = elementwise(np.greater_equal, apply(ops.Reduce(np.minimum, (last,)), p), 0.0)
-    return guard(apply(ops.Reduce(np.add, (len(size),)), passed), sound)
+    if sums_to_one:
+        is_one = elementwise(np.less_equal, elementwise(np.abs, total - 1.0), _SUM_TOLERANCE)
+        sound = elementwise(np.logical_and, sound, is_one)
+    return apply(ops.Reduce(np.add, (len(size),)), passed) + zero_if(sound)
+
+
+def zero_if(holds: Value) -> Value:
+    """Return 0, or a fault where a condition fails."""
+    return required(guard(constant(0.0), holds))
+
+
+def _between(size: Sequence[int], low: Value, high: Value) -> Value:
+    return low + valid_scale(high - low) * uniform(size)
 
 
 def _bernoulli(size: Sequence[int], p: Value) -> Value:
     drawn = elementwise(np.where, elementwise(np.less, uniform(size), p), 1.0, 0.0)
-    return guard(drawn, elementwise(np.less_equal, elementwise(np.abs, p - 0.5), 0.5))
+    return required(guard(drawn, elementwise(np.less_equal, elementwise(np.abs, p - 0.5), 0.5)))
 
 
 def matrix_root(covariance: Array) -> Array:
@@ -153,30 +191,36 @@ def matrix_root(covariance: Array) -> Array:
 
 
 def _multivariate_normal(size: Sequence[int], mean: Value, covariance: Value) -> Value:
-    root = apply(ops.Stacked(matrix_root, of_matrices=True), covariance)
-    return mean + apply(ops.MatMul(), root, normal((*size, covariance.shape[-1], 1))).take(0)
+    root = required(apply(ops.Stacked(matrix_root, of_matrices=True), covariance))
+    noise = normal((*size, covariance.shape[-1], 1))
+    return required(mean) + apply(ops.MatMul(), root, noise).take(0)
 
 
 def valid_scale(scale: Value) -> Value:
-    """Make a negative scale NaN."""
-    return guard(scale, elementwise(np.greater_equal, scale, 0.0))
+    """Make a negative scale a fault."""
+    return required(guard(scale, elementwise(np.greater_equal, scale, 0.0)))
+
+
+def _placed(loc: Value, scale: Value, noise: Value) -> Value:
+    return required(loc) + valid_scale(scale) * noise
+
+
+def _student(size: Sequence[int], nu: Value, loc: Value, scale: Value) -> Value:
+    noise = normal(size) * elementwise(np.sqrt, nu * 0.5 / _gamma(size, nu * 0.5))
+    return _placed(loc, scale, noise)
 
 
 def _shifted(method: Callable[..., Array]) -> Callable[..., Value]:
-    return lambda size, loc, scale: loc + valid_scale(scale) * _standard(method, size)
+    return lambda size, loc, scale: _placed(loc, scale, _standard(method, size))
 
 
 _Rng = np.random.Generator
 # By the name of PyTensor's random variable: (size, *parameters) -> value.
 FROM_STANDARD_NOISE: dict[str, Callable[..., Value]] = {
-    "normal": lambda size, loc, scale: loc + valid_scale(scale) * normal(size),
-    "halfnormal": lambda size, loc, scale: (
-        loc + valid_scale(scale) * elementwise(np.abs, normal(size))
-    ),
-    "lognormal": lambda size, loc, scale: elementwise(
-        np.exp, loc + valid_scale(scale) * normal(size)
-    ),
-    "uniform": lambda size, low, high: low + (high - low) * uniform(size),
+    "normal": lambda size, loc, scale: _placed(loc, scale, normal(size)),
+    "halfnormal": lambda size, loc, scale: _placed(loc, scale, elementwise(np.abs, normal(size))),
+    "lognormal": lambda size, loc, scale: elementwise(np.exp, _placed(loc, scale, normal(size))),
+    "uniform": _between,
     "exponential": lambda size, scale: (
         valid_scale(scale) * _standard(_Rng.standard_exponential, size)
     ),
@@ -185,17 +229,12 @@ FROM_STANDARD_NOISE: dict[str, Callable[..., Value]] = {
     "negative_binomial": lambda size, n, p: _poisson(
         size, _gamma(size, n) * ((constant(1.0) - p) / p)
     ),
-    "t": lambda size, nu, loc, scale: (
-        loc
-        + valid_scale(scale)
-        * normal(size)
-        * elementwise(np.sqrt, nu * 0.5 / _gamma(size, nu * 0.5))
-    ),
+    "t": _student,
     "cauchy": _shifted(_Rng.standard_cauchy),
     "laplace": _shifted(_Rng.laplace),
     "logistic": _shifted(_Rng.logistic),
     "gumbel": _shifted(_Rng.gumbel),
     "bernoulli": _bernoulli,
-    "categorical": categorical,
+    "categorical": lambda size, p: categorical(size, p, sums_to_one=True),
     "multivariate_normal": _multivariate_normal,
 }

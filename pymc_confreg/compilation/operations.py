@@ -19,9 +19,21 @@ type Axes = list[int | None]
 
 
 class Operation:
-    """Computes one array from others."""
+    """Computes one array from others.
+
+    Attributes
+    ----------
+    watched_results : sequence of (int, slice or None)
+        Of several results, those that are watched, and their rows if not all.
+    """
 
     random = False
+    watched_results: Sequence[tuple[int, slice | None]] = ()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether NaN in the result means an invalid draw, which nothing later may hide."""
+        return False
 
     def __call__(self, *inputs: Any) -> Any:
         """Apply to arrays with lanes. A random operation first gets a generator and the number of lanes."""
@@ -82,6 +94,18 @@ class Map(Operation):
     def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes:
         """Every axis goes row by row."""
         return broadcasting(axis, shape, inputs)
+
+
+class Required(Map):
+    """Passes on a value that has to be a number."""
+
+    def __init__(self) -> None:
+        super().__init__("required", np.asarray)
+
+    @property
+    def is_watched(self) -> bool:
+        """Always."""
+        return True
 
 
 @dataclass

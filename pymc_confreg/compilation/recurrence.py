@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.faults import outputs_to_watch, watched
 from pymc_confreg.compilation.graph import (
     Program,
     Value,
@@ -49,10 +50,11 @@ def recur(
                 "Give the start the shape that the transition returns."
             )
     results = [*following, *outputs]
+    fallible = watched(results, lambda earlier: earlier.serial < first)
     whole_steps = (s if s.shape[0] == steps else s.take(slice(steps), 0) for s in sequences)
     by_item = dict(zip(items, whole_steps, strict=True))
     moving = {*states, *items}
-    for value in ancestors(results, lambda earlier: earlier.serial < first):
+    for value in ancestors([*results, *fallible], lambda earlier: earlier.serial < first):
         if value.serial < first or value.operation is None:
             continue
         if all_steps := hoisted(value, moving, by_item, steps):
@@ -60,6 +62,9 @@ def recur(
         elif moving.isdisjoint(value.inputs) and not value.operation.random:
             continue
         moving.add(value)
+    inside = [value for value in fallible if value in moving and value not in by_item]
+    added, to_watch = outputs_to_watch(inside, outputs, dict(zip(states, following, strict=True)))
+    results += added
     needed = ancestors(results, lambda value: value in by_item or value not in moving)
     items = [value for value in needed if value in by_item]
     body = [v for v in needed if v in moving and v.operation and v not in by_item]
@@ -69,9 +74,9 @@ def recur(
             fixed[value] = None
     for value in outputs:
         check_size((steps, *value.shape))
-    loop = Loop([states, list(fixed), items], results, body, steps)
+    loop = Loop([states, list(fixed), items], results, body, steps, len(outputs), to_watch)
     inputs = [*start, *fixed, *(by_item[item] for item in items)]
-    probe = tuple(np.broadcast_to(value.probe, (steps, *value.probe.shape)) for value in outputs)
+    probe = tuple(np.broadcast_to(v.probe, (steps, *v.probe.shape)) for v in [*outputs, *added])
     varies = max((value.varies for value in inputs), default=Varies.NEVER)
     varies = Varies.BY_TRAJECTORY if loop.random else varies
     # Only a constant's probe has to be exact; for the rest, running the loop now would be wasted.
@@ -94,11 +99,22 @@ def unrolled(
 
 
 class Loop(ops.Operation):
-    """Runs a step many times: as scalar code if it is small enough, else with NumPy."""
+    """Runs a step many times: as scalar code if it is small enough, else with NumPy.
+
+    Its results are the step's ``n_outputs``, then any values that are there only to be watched.
+    """
 
     def __init__(
-        self, inputs: list[list[Value]], results: list[Value], body: list[Value], steps: int
+        self,
+        inputs: list[list[Value]],
+        results: list[Value],
+        body: list[Value],
+        steps: int,
+        n_outputs: int,
+        watched_results: Sequence[tuple[int, slice | None]],
     ) -> None:
+        self.n_outputs = n_outputs
+        self.watched_results = watched_results
         flat = [value for kind in inputs for value in kind]
         self.counts, self.steps = [len(kind) for kind in inputs], steps
         self.program = Program(flat, results)
@@ -141,7 +157,7 @@ class Loop(ops.Operation):
                 assert value.operation
                 rebuilt[value] = apply(value.operation, *(rebuilt.get(v, v) for v in value.inputs))
         made = [rebuilt.get(value, value) for value in results]
-        return made[:n_states], made[n_states:]
+        return made[:n_states], made[n_states : n_states + self.n_outputs]
 
     def resume(
         self,
@@ -171,9 +187,8 @@ class Loop(ops.Operation):
             paths = [value.expand(0) for value in traced]
         else:
             paths = recur(step, states, along, steps)
-        n_outputs = len(self.output_shapes)
-        last_states = [paths[place].take(-1, 0) for place in places[n_outputs:]]
-        return [paths[place] for place in places[:n_outputs]], last_states
+        last_states = [paths[place].take(-1, 0) for place in places[self.n_outputs :]]
+        return [paths[place] for place in places[: self.n_outputs]], last_states
 
     def __call__(self, *inputs: Array) -> tuple[Array, ...]:
         """Run all steps."""

@@ -1,6 +1,7 @@
 """PyTensor's own values of a graph at one point, with nothing to compile.
 
-Each node is run by its own ``perform``, so this shares no rule with the lowering that it checks.
+Each node is run by its own ``perform``, after PyTensor's own stabilising rewrites, so this shares
+no rule of ours with the lowering that it checks.
 Random variables are not drawn: they are zeros of the right shape.
 """
 
@@ -22,7 +23,7 @@ from pytensor.tensor.shape import SpecifyShape
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.fallback import IfElse
 from pymc_confreg.compilation.inlining import draws_by_rejection, is_labelled, plain_graph
-from pymc_confreg.compilation.walking import Walk
+from pymc_confreg.compilation.stabilising import StableWalk
 from pymc_confreg.errors import ModelError
 
 # What PyTensor's operations raise on inputs that do not fit.
@@ -50,7 +51,7 @@ def undrawn(node: Apply, inputs: list[Any]) -> Sequence[Any]:
     return [None, np.zeros(shape, node.outputs[1].dtype)]
 
 
-class Reference(Walk[Any]):
+class Reference(StableWalk[Any]):
     """Evaluates variables.
 
     ``point(variable)`` gives the value of those that are not computed, and ``draw(node, inputs)``
@@ -73,6 +74,10 @@ class Reference(Walk[Any]):
             return self.known[variable]
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return self.resolve(variable)
+
+    def plain(self, given: dict[Variable, Any]) -> "Reference":
+        """Start an evaluation that reads nothing from the point."""
+        return Reference(given=given, draw=self.draw)
 
     def shape(self, variable: Variable) -> tuple[int, ...]:
         """Return the shape of a variable; () for one that is no array."""
@@ -121,7 +126,8 @@ class Reference(Walk[Any]):
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], values: Sequence[Any]
     ) -> list[Any]:
         """Evaluate the graph inside a node."""
-        inner = Reference(given=dict(zip(inputs, values, strict=True)), draw=self.draw)
+        inner = self.plain(dict(zip(inputs, values, strict=True)))
+        inner.stabilises = self.stabilises
         return [inner.resolve(output) for output in outputs]
 
 

@@ -6,24 +6,27 @@ i. Its text holds only numbers and our own names, never a user's.
 
 import functools
 import hashlib
-import inspect
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import pytensor
+from numba.core.ccallback import CFunc
 from pytensor.link.numba.cache import compile_numba_function_src
 
 from pymc_confreg.arrays import Array
+from pymc_confreg.caching import keep_on_disk, source_version
 from pymc_confreg.compilation import machine
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import Program
 
 # Past this, numba takes longer to compile than a default run takes in NumPy.
 MAX_STATEMENTS = 600
+
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}}
+_STEP_SIGNATURE = (numba.types.CPointer(numba.float64),), numba.void
 
 _COMPARISONS = {
     "less": "<",
@@ -58,7 +61,12 @@ _TEMPLATES = {
     "logical_and": "np.float64(({} != 0) & ({} != 0))",
     "logical_or": "np.float64(({} != 0) | ({} != 0))",
     "logical_not": "np.float64({} == 0)",
+    "logical_xor": "np.float64(({} != 0) != ({} != 0))",
     "as_float": "{}",
+    "wrap": "{0} - {2} * np.floor(({0} - {1}) / {2})",
+    "log1mexp": "select({0} < -math.log(2), np.log1p(-exp({0})), np.log(-np.expm1({0})))",
+    "isinf": "np.float64(np.isinf({}))",
+    "isnan": "np.float64(np.isnan({}))",
     **{name: f"np.float64({{}} {sign} {{}})" for name, sign in _COMPARISONS.items()},
     **{name: f"np.{name}({{}})" for name in _UNARY.split()},
     **{name: f"np.{name}({{}}, {{}})" for name in ("maximum", "minimum", "arctan2")},
@@ -128,6 +136,8 @@ class Tape:
 
     def run(self, operation: ops.Operation, *arrays: Array) -> Array:
         """Apply an operation to arrays of symbols and numbers."""
+        if isinstance(operation, ops.Required):
+            return arrays[0]
         if isinstance(operation, ops.Map):
             return self._elementwise(operation.name, operation.function, len(arrays))(*arrays)
         if isinstance(operation, ops.Reduce) and all(arrays[0].shape):
@@ -192,33 +202,30 @@ def define(source: str, key: str | None, **names: Any) -> Any:
     """Make the one function in ``source``. With a ``key``, numba may keep its code in PyTensor's cache."""
     names |= {"np": np, "math": math, "inf": math.inf, "nan": math.nan, "select": _select}
     names |= {"exp": machine.exp, "tanh": machine.tanh, "__name__": __name__}
-    key = key and hashlib.sha256(f"{source_version()} {key}".encode()).hexdigest()
+    key = key and hashlib.sha256(f"{source_version(__name__)} {key}".encode()).hexdigest()
     return compile_numba_function_src(
         source, source[len("def ") : source.index("(")], names, cache_key=key
     )
 
 
-def jit_options(cache: bool) -> dict[str, Any]:
-    """Return numba's options for generated code."""
-    return {
-        "error_model": "numpy",
-        "fastmath": {"contract"},
-        "cache": cache and pytensor.config.numba__cache,
-    }
+def jit(function: Any, cache: bool) -> Any:
+    """Compile generated code. To ``cache`` it, it must have been defined with a key."""
+    return _kept(numba.njit(function, nogil=True, **_OPTIONS), function, cache)
 
 
 def c_function(step: Any, cache: bool) -> Any:
     """Compile a step for :func:`machine.call_step`. Keep the result while its address is in use."""
-    return numba.cfunc("void(CPointer(float64))", **jit_options(cache))(step)
+    compiled = _kept(CFunc(step, _STEP_SIGNATURE, {}, dict(_OPTIONS)), step, cache)
+    compiled.compile()
+    return compiled
+
+
+def _kept(compiled: Any, function: Any, cache: bool) -> Any:
+    is_wanted = cache and pytensor.config.numba__cache
+    return keep_on_disk(compiled, function) if is_wanted else compiled
 
 
 @functools.lru_cache(maxsize=256)
 def compile_step(source: str) -> Any:
     """Compile unrolled source, or load it from the cache."""
     return c_function(define(source, key=source), cache=True)
-
-
-def source_version(*modules: Any) -> int:
-    """Hash modules whose kernels end up inside cached code, so that an upgrade never loads the old ones."""
-    text = b"".join(Path(inspect.getfile(module)).read_bytes() for module in (machine, *modules))
-    return int.from_bytes(hashlib.sha256(text).digest()[:8])

@@ -24,6 +24,14 @@ class Walk[T]:
         """Handle a node, and return its outputs."""
         raise NotImplementedError
 
+    def read(self, variable: Variable) -> T:
+        """Handle a leaf for which nothing stands in."""
+        return self.leaf(variable)
+
+    def outputs(self, node: Apply, inputs: list[T]) -> Sequence[T]:
+        """Handle a node whose inputs are all known."""
+        return self.node(node, inputs)
+
     def __call__(self, variable: Variable) -> T:
         """Return the result for a variable."""
         return self.resolve(variable)
@@ -42,7 +50,7 @@ class Walk[T]:
             elif (stand_in := self.stand_in(current)) is not None:
                 self.known[current] = stand_in
             elif current.owner is None:
-                self.known[current] = self.leaf(current)
+                self.known[current] = self.read(current)
             else:
                 opened.add(current)
                 pending.extend(current.owner.inputs)
@@ -52,5 +60,6 @@ class Walk[T]:
         """Return what a variable is defined as, even if something stands in for it."""
         node = variable.owner
         if node not in self.nodes:
-            self.nodes[node] = self.node(node, [self.resolve(source) for source in node.inputs])
+            inputs = [self.resolve(source) for source in node.inputs]
+            self.nodes[node] = self.outputs(node, inputs)
         return self.nodes[node][variable.index]

@@ -11,8 +11,8 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.compilation.scalar import source_version
-from pymc_confreg.gp import kernels, likelihood, triangular
+from pymc_confreg.caching import source_version
+from pymc_confreg.gp import likelihood
 from pymc_confreg.gp.hyperparameters import Data
 from pymc_confreg.threads import one_blas_thread
 
@@ -43,7 +43,7 @@ def _evaluate(theta: Array, kind: Array, x: Array, y: Array, trend: Array) -> tu
 
 
 register_funcify_default_op_cache_key(_LogMarginal)(
-    lambda op, **_: (_evaluate, source_version(kernels, likelihood, triangular))
+    lambda op, **_: (_evaluate, source_version(__name__))
 )
 
 

@@ -22,7 +22,7 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
 from pymc_confreg.arrays import Array, as_floats
-from pymc_confreg.compilation.scalar import source_version
+from pymc_confreg.caching import source_version
 from pymc_confreg.errors import ConfregError, check_choice
 from pymc_confreg.hmm import recursions
 from pymc_confreg.simulators.compiled import as_tensor
@@ -74,7 +74,7 @@ def _numba_forward_backward(op: ForwardBackward, **_: Any) -> tuple[Any, int]:
             np.ascontiguousarray(log_lik), np.ascontiguousarray(P), np.ascontiguousarray(first)
         )[:4]
 
-    return forward_backward, source_version(recursions)
+    return forward_backward, source_version(__name__)
 
 
 class HiddenMarkovRV(SymbolicRandomVariable):

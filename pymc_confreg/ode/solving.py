@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
@@ -15,11 +14,12 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
 from pymc_confreg.arrays import Array
+from pymc_confreg.caching import source_version
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, apply, constant
+from pymc_confreg.compilation.graph import Value, apply, constant, required
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.rules.registry import lower_operation
-from pymc_confreg.compilation.scalar import define, jit_options, source_version
+from pymc_confreg.compilation.scalar import define, jit
 from pymc_confreg.errors import LimitError, ModelError, check_count
 from pymc_confreg.forecasting.growth import Axis, Ties, connect
 from pymc_confreg.ode import runge_kutta
@@ -37,13 +37,11 @@ def _compiled(step: str | Step, d: int, n_parameters: int, with_gradient: bool) 
     field = define(step, key=None) if isinstance(step, str) else step.function
     inner = runge_kutta.solver(field, d, n_parameters, (d + n_parameters) * with_gradient)
     key = (
-        f"{step} {d} {n_parameters} {with_gradient} {source_version(runge_kutta)}"
+        f"{step} {d} {n_parameters} {with_gradient} {source_version(__name__)}"
         if isinstance(step, str)
         else None
     )
-    return numba.njit(
-        define(_ENTRY, key, inner=inner), nogil=True, **jit_options(cache=key is not None)
-    )
+    return jit(define(_ENTRY, key, inner=inner), cache=key is not None)
 
 
 class Solve(Op):
@@ -109,7 +107,7 @@ def _numba_solve(op: Solve, **_: Any) -> tuple[Any, str | None]:
         return both[:, 0].copy(), both[:, 1:].copy()
 
     described = (
-        f"{op.step.source} {op.d} {op.n_parameters} {t0} {op.limits} {source_version(runge_kutta)}"
+        f"{op.step.source} {op.d} {op.n_parameters} {t0} {op.limits} {source_version(__name__)}"
     )
     return solve, op.step.source and hashlib.sha256(described.encode()).hexdigest()
 
@@ -132,7 +130,7 @@ class _Solutions(ops.Operation):
 
 @lower_operation.register
 def _lower(op: Solve, node: Apply, *inputs: Value) -> list[Value]:
-    return [apply(_Solutions(op), *inputs), constant(np.nan)]
+    return [required(apply(_Solutions(op), *inputs)), constant(np.nan)]
 
 
 @connect.register

@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from pymc_confreg.arrays import Array
+from pymc_confreg.compilation.faults import with_faults_shown
 from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, widen
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.operations import spread
@@ -63,14 +64,17 @@ class GraphSimulator(Simulator):
         self.block_size = block_size
 
         is_tabled = functools.partial(_is_tabled, n_draws=trace.n_draws)
+        results = with_faults_shown(list(values.values()))
         tabled = [value for value in ancestors(values.values(), is_tabled) if is_tabled(value)]
-        self.program = Program(tabled, list(values.values()))
-        self.tables = _tabulate(tabled, trace.n_draws)
+        # Tables that only say which draws are invalid have no convergence to check.
+        inputs = list(dict.fromkeys([*tabled, *filter(is_tabled, ancestors(results, is_tabled))]))
+        self.program = Program(inputs, results)
+        self.tables = _tabulate(inputs, trace.n_draws)
         if (posterior := trace.posterior) is not None:
             self.draws = Draws(
                 posterior["chain"].values,
                 posterior["draw"].values,
-                _watched(tabled, self.tables),
+                _watched(tabled, self.tables[: len(tabled)]),
                 identity={str(p.name): p.table for p in _parameters(tabled)},
                 trace_repeats=repeats_in(posterior),
             )

@@ -26,7 +26,10 @@ from pymc_confreg.compilation.graph import (
     elementwise,
     guard,
     join,
+    required,
 )
+from pymc_confreg.compilation.noise import zero_if
+from pymc_confreg.compilation.rules.integers import in_type
 from pymc_confreg.compilation.rules.registry import NotFixedError, fixed, rule
 
 
@@ -46,7 +49,7 @@ def _check(op: Any, node: Apply, x: Value, *conditions: Value) -> Value:
         # Not an error yet, even for a constant: PyMC's graphs have failing checks on values that
         # nothing uses.
         if condition.varies != Varies.NEVER or not condition.data.all():
-            x = guard(x, condition)
+            x = x + zero_if(condition)
     return x
 
 
@@ -71,6 +74,7 @@ _LOGICAL = {
     "XOR": np.logical_xor,
     "Invert": np.logical_not,
 }
+_OVERFLOWING = ("Sub", "Abs", "Sqr", "IntDiv")
 _OWN: dict[str, Any] = {"Softplus": softplus, "Log1mexp": log1mexp, "RoundHalfToEven": np.rint}
 
 
@@ -97,8 +101,10 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
             raise ValueError(f"shapes {value.shape} and {together} differ")
     if kind in ("Second", "Identity"):
         return inputs[-1].broadcast(together)
+    if kind == "Required":
+        return required(inputs[0])
     if kind == "Clip":
-        return elementwise(np.maximum, elementwise(np.minimum, inputs[0], inputs[2]), inputs[1])
+        return _clip(*inputs)
     if kind == "Cast" and result == "b":
         return elementwise(np.not_equal, inputs[0], 0)
     if result != "b":
@@ -110,15 +116,26 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
             for i, (value, source) in enumerate(zip(inputs, node.inputs, strict=True))
         )
     if kind == "Cast":
-        return elementwise(as_float if result == "f" else np.trunc, inputs[0])
+        return in_type(elementwise(as_float if result == "f" else np.trunc, inputs[0]), node)
     function = _ufunc(op.scalar_op, result == "b")
     if function is None:
         return None
     if kind == "Pow":
-        return _power(elementwise(as_float, inputs[0]), inputs[1])
+        return in_type(_power(elementwise(as_float, inputs[0]), inputs[1]), node)
     if kind in ("Add", "Mul"):
-        return functools.reduce(functools.partial(elementwise, function), inputs)
-    return elementwise(function, *inputs)
+        return in_type(functools.reduce(functools.partial(elementwise, function), inputs), node)
+    value = elementwise(function, *inputs)
+    # A minimum is written as −max(−x), so the least signed integer must negate without overflow.
+    overflows = kind in _OVERFLOWING or (kind, result) == ("Neg", "u")
+    return in_type(value, node) if overflows and result != "b" else value
+
+
+def _clip(x: Value, low: Value, high: Value) -> Value:
+    """Clip as PyTensor does: where the limits cross, what is under the lower one goes to it."""
+    capped = elementwise(np.minimum, x, high)
+    if low.is_literal and high.is_literal and low.data <= high.data:
+        return elementwise(np.maximum, capped, low)
+    return elementwise(np.where, elementwise(np.less, x, low), low, capped)
 
 
 def _power(base: Value, exponent: Value) -> Value:
@@ -139,7 +156,10 @@ def _axes(op: Any, x: Value) -> tuple[int, ...]:
 @rule(elemwise.CAReduce)
 def _reduce(op: Any, node: Apply, x: Value) -> Value | None:
     ufunc = _ufunc(op.scalar_op, is_boolean=True)
-    return ufunc and apply(ops.Reduce(ufunc, _axes(op, x)), x)
+    if ufunc is None:
+        return None
+    folded = apply(ops.Reduce(ufunc, _axes(op, x)), x)
+    return in_type(folded, node) if ufunc in (np.add, np.multiply) else folded
 
 
 @rule(Argmax)
@@ -152,14 +172,15 @@ def _argmax(op: Any, node: Apply, x: Value) -> Value | None:
 
 @rule(extra_ops.CumOp)
 def _accumulate(op: Any, node: Apply, x: Value) -> Value:
-    return apply(
-        ops.Accumulate(np.add if op.mode == "add" else np.multiply, op.axis % len(x.shape)), x
-    )
+    ufunc = np.add if op.mode == "add" else np.multiply
+    # PyTensor declares the type of x, but like NumPy it gives running counts in a wide one.
+    return apply(ops.Accumulate(ufunc, op.axis % len(x.shape)), x)
 
 
 @rule(blockwise.Blockwise)
 def _batched(op: Any, node: Apply, *inputs: Value) -> Any:
-    return lower_batched(op.core_op, *inputs)
+    value = lower_batched(op.core_op, *inputs)
+    return value and in_type(value, node)
 
 
 @functools.singledispatch
@@ -170,7 +191,7 @@ def lower_batched(op: Any, *inputs: Value) -> Value | None:
 
 @rule(Dot)
 def _product(op: Dot, node: Apply, *inputs: Value) -> Value:
-    return _batched_product(op, *inputs)
+    return in_type(_batched_product(op, *inputs), node)
 
 
 @lower_batched.register

@@ -1,4 +1,4 @@
-"""The rule for random variables."""
+"""The shapes and samplers of random variables."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,10 @@ import numpy as np
 from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.simulator import SimulatorRV
 from pytensor.graph.basic import Apply
-from pytensor.tensor.random.op import RandomVariable
 
 from pymc_confreg.compilation.graph import Value, apply
 from pymc_confreg.compilation.noise import FROM_STANDARD_NOISE, Draw
-from pymc_confreg.compilation.rules.registry import is_boxed, rule, whole
+from pymc_confreg.compilation.rules.registry import is_boxed, whole
 from pymc_confreg.errors import ModelError
 
 
@@ -38,44 +37,49 @@ def batch_shape(
     return tuple(lengths)
 
 
-@rule(RandomVariable)
-def _random(op: Any, node: Apply, rng: Value, size: Value, *parameters: Value) -> list[Value]:
-    is_standard = type(op).__module__.startswith(("pytensor.", "pymc.")) and not isinstance(
-        op, CustomDistRV | SimulatorRV
-    )
-    if not is_standard and not is_boxed(size):
-        batch = whole([size])
-    else:
-        batch = batch_shape(node, size, parameters, op.ndims_params)
-    if is_standard and op.name in FROM_STANDARD_NOISE:
-        return [rng, FROM_STANDARD_NOISE[op.name](batch, *parameters)]
+def _is_standard(op: Any) -> bool:
+    """Tell whether a sampler is PyTensor's or PyMC's own, and so broadcasts as NumPy does."""
+    is_theirs = type(op).__module__.startswith(("pytensor.", "pymc."))
+    return is_theirs and not isinstance(op, CustomDistRV | SimulatorRV)
+
+
+def has_formula(op: Any) -> bool:
+    """Tell whether a law is written as a function of standard noise, which checks its parameters."""
+    return _is_standard(op) and op.name in FROM_STANDARD_NOISE
+
+
+def lower_draw(
+    node: Apply, size: Value, parameters: Sequence[Value], checked: Sequence[Value]
+) -> Value:
+    """Lower a random variable. ``checked`` are its parameters, with NaN for invalid ones."""
+    op = node.op
+    is_foreign = not _is_standard(op)
+    keeps_size = is_foreign and not is_boxed(size)
+    batch = whole([size]) if keeps_size else batch_shape(node, size, parameters, op.ndims_params)
+    if has_formula(op):
+        return FROM_STANDARD_NOISE[op.name](batch, *parameters)
     dtypes = tuple(source.dtype for source in node.inputs[2:])
-    core_shape: tuple[int, ...] = ()
     try:
-        if op.ndim_supp:
-            examples = [
-                value.data.astype(dtype) for value, dtype in zip(parameters, dtypes, strict=True)
-            ]
-            core_shape = np.shape(op.rng_fn(np.random.default_rng(0), *examples, batch or None))[
-                len(batch) :
-            ]
-        return [
-            rng,
-            apply(
-                Draw(
-                    batch,
-                    op.rng_fn,
-                    dtypes,
-                    core_shape,
-                    one_by_one=not is_standard,
-                    joint=not is_standard,
-                ),
-                *parameters,
-            ),
-        ]
+        core_shape = _core_shape(op, batch, parameters, dtypes)
+        draw = Draw(batch, op.rng_fn, dtypes, core_shape, one_by_one=is_foreign, joint=is_foreign)
+        return apply(draw, *checked)
     except NotImplementedError as error:
         raise ModelError(
             f"{node.outputs[1].name or op.name!r} has to be drawn, but its distribution has no "
             "random method. Pass a trace that has it, or give its CustomDist a dist or random "
             "argument."
         ) from error
+
+
+def _core_shape(
+    op: Any, batch: tuple[int, ...], parameters: Sequence[Value], dtypes: Sequence[str]
+) -> tuple[int, ...]:
+    """Return the shape of one draw; from the signature if it can, as an example may be invalid."""
+    lengths: dict[str, int] = {}
+    for value, core in zip(parameters, op.inputs_sig, strict=True):
+        lengths |= zip(core, value.shape[len(value.shape) - len(core) :], strict=True)
+    if not op.ndim_supp or (_is_standard(op) and lengths.keys() >= set(op.output_sig)):
+        return tuple(lengths[name] for name in op.output_sig)
+    examples = [value.data.astype(dtype) for value, dtype in zip(parameters, dtypes, strict=True)]
+    example = op.rng_fn(np.random.default_rng(0), *examples, batch or None)
+    return np.shape(example)[len(batch) :]

@@ -14,7 +14,16 @@ from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, Varies, apply, check_size, constant, join
+from pymc_confreg.compilation.graph import (
+    Value,
+    Varies,
+    apply,
+    check_size,
+    constant,
+    elementwise,
+    join,
+)
+from pymc_confreg.compilation.rules.integers import in_type
 from pymc_confreg.compilation.rules.registry import fixed, rule, whole
 
 
@@ -133,8 +142,13 @@ def _update(op: Any, node: Apply, x: Value, new: Value, *indices: Value) -> Valu
     ):
         return None
     index, used = _index_parts(op, node.inputs[2:], indices)
-    return apply(
-        ops.Update(index.key([v.data.astype(int)[()] for v in used]), not op.set_instead_of_inc),
-        x,
-        new,
-    )
+    key = index.key([value.data.astype(int)[()] for value in used])
+    updated = apply(ops.Update(key, not op.set_instead_of_inc), x, new)
+    is_copy = op.set_instead_of_inc and np.can_cast(node.inputs[1].dtype, node.inputs[0].dtype)
+    if is_copy:
+        return updated
+    if node.inputs[1].dtype.startswith("float") and node.inputs[0].dtype.startswith(
+        ("int", "uint")
+    ):
+        updated = elementwise(np.trunc, updated)
+    return in_type(updated, node)
