@@ -6,7 +6,8 @@ draws are *watched*. Where NaN is not sure to reach an output, the watched value
 """
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,42 +36,73 @@ def watched(
         assert value.operation
         if value.operation.is_watched:
             found.append(value)
-        for which, rows in value.operation.watched_results:
-            result = picks.get((value, which)) or apply(ops.Pick(which), value)
-            found.append(result if rows is None else result.take(rows, 0))
+        for which in value.operation.watched_results:
+            found.append(picks.get((value, which)) or apply(ops.Pick(which), value))
     return found
 
 
 def shown_by(result: Value) -> set[Value]:
     """Find values of which any NaN is sure to be in ``result`` too."""
-    return set(ancestors([result], lambda value: not _keeps_nan(value)))
+    shown: set[Value] = set()
+    pending = [result]
+    while pending:
+        value = pending.pop()
+        if value not in shown:
+            shown.add(value)
+            pending += _kept_inputs(value)
+    return shown
 
 
-def _keeps_nan(value: Value) -> bool:
-    if isinstance(value.operation, ops.Map):
-        return value.operation.name in _KEEPING_FUNCTIONS
-    return isinstance(value.operation, _KEEPING_OPERATIONS)
+def _kept_inputs(value: Value) -> Sequence[Value]:
+    operation = value.operation
+    if isinstance(operation, ops.Map):
+        if operation.name == "clip":
+            return value.inputs[:1]
+        return value.inputs if operation.name in _KEEPING_FUNCTIONS else ()
+    if isinstance(operation, ops.Index) and _drops_first_part(operation, value.inputs[0]):
+        return value.inputs[0].inputs[1:]
+    return value.inputs if isinstance(operation, _KEEPING_OPERATIONS) else ()
 
 
-def outputs_to_watch(
-    inside: Collection[Value], outputs: Sequence[Value], following: Mapping[Value, Value]
-) -> tuple[list[Value], list[tuple[int, slice | None]]]:
-    """Make a loop show the watched values ``inside`` its step. ``following`` maps each state on.
+def _drops_first_part(index: ops.Index, source: Value) -> bool:
+    """Recognise how a scan's path is cut from its starting values."""
+    return source.operation == ops.Join(0) and index.pattern == (
+        slice(source.inputs[0].shape[0], None),
+    )
 
-    Return the outputs that it needs beside its own, and its ``watched_results``.
+
+class LoopWatch(NamedTuple):
+    """How a loop shows the watched values in its step.
+
+    Attributes
+    ----------
+    showing : list of int
+        The outputs that are sure to hold the NaN of some of them.
+    hidden : list of Value
+        The rest. Each is a further result of one row, NaN if it was so at any step that counts.
+    steps : int
+        The number of steps that count.
     """
+
+    showing: list[int]
+    hidden: list[Value]
+    steps: int
+
+
+def watch_loop(
+    inside: Sequence[Value], outputs: Sequence[Value], following: Mapping[Value, Value], steps: int
+) -> LoopWatch:
+    """Plan for the watched values ``inside`` a step. ``following`` maps each state to the next."""
     # A loop that gives the states from which steps start never uses what its last step draws.
     is_lagging = all(output in following for output in outputs)
-    hidden = dict.fromkeys(inside)
-    results: list[tuple[int, slice | None]] = []
-    for which, output in enumerate(outputs if inside else ()):
+    hidden = list(inside)
+    showing = []
+    for which, output in enumerate(outputs):
         shown = shown_by(following[output] if is_lagging else output)
         if not shown.isdisjoint(hidden):
-            results.append((which, None))
-            hidden = {value: None for value in hidden if value not in shown}
-    rows = slice(-1) if is_lagging else None
-    results += [(len(outputs) + i, rows) for i in range(len(hidden))]
-    return list(hidden), results
+            showing.append(which)
+            hidden = [value for value in hidden if value not in shown]
+    return LoopWatch(showing, hidden, steps - 1 if is_lagging else steps)
 
 
 def with_faults_shown(outputs: Sequence[Value]) -> list[Value]:
@@ -94,7 +126,8 @@ class _HasNaN(ops.Operation):
     """Whether any entry of a lane is NaN."""
 
     def __call__(self, x: Array) -> Array:
-        if x.dtype.kind != "f":
+        # Most blocks have none, which one pass shows.
+        if x.dtype.kind != "f" or not np.isnan(x.max(initial=0.0)):
             return np.zeros(x.shape[-1], dtype=bool)
         return np.isnan(x).any(axis=tuple(range(x.ndim - 1)))
 

@@ -23,12 +23,12 @@ class Operation:
 
     Attributes
     ----------
-    watched_results : sequence of (int, slice or None)
-        Of several results, those that are watched, and their rows if not all.
+    watched_results : sequence of int
+        Of several results, the numbers of those that are watched.
     """
 
     random = False
-    watched_results: Sequence[tuple[int, slice | None]] = ()
+    watched_results: Sequence[int] = ()
 
     @property
     def is_watched(self) -> bool:

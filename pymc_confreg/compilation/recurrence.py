@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.faults import outputs_to_watch, watched
+from pymc_confreg.compilation.faults import LoopWatch, watch_loop, watched
 from pymc_confreg.compilation.graph import (
     Program,
     Value,
@@ -63,8 +63,8 @@ def recur(
             continue
         moving.add(value)
     inside = [value for value in fallible if value in moving and value not in by_item]
-    added, to_watch = outputs_to_watch(inside, outputs, dict(zip(states, following, strict=True)))
-    results += added
+    watch = watch_loop(inside, outputs, dict(zip(states, following, strict=True)), steps)
+    results += watch.hidden
     needed = ancestors(results, lambda value: value in by_item or value not in moving)
     items = [value for value in needed if value in by_item]
     body = [v for v in needed if v in moving and v.operation and v not in by_item]
@@ -74,9 +74,10 @@ def recur(
             fixed[value] = None
     for value in outputs:
         check_size((steps, *value.shape))
-    loop = Loop([states, list(fixed), items], results, body, steps, len(outputs), to_watch)
+    loop = Loop([states, list(fixed), items], results, body, steps, watch)
     inputs = [*start, *fixed, *(by_item[item] for item in items)]
-    probe = tuple(np.broadcast_to(v.probe, (steps, *v.probe.shape)) for v in [*outputs, *added])
+    probe = tuple(np.broadcast_to(value.probe, (steps, *value.probe.shape)) for value in outputs)
+    probe += tuple(value.probe[None] for value in watch.hidden)
     varies = max((value.varies for value in inputs), default=Varies.NEVER)
     varies = Varies.BY_TRAJECTORY if loop.random else varies
     # Only a constant's probe has to be exact; for the rest, running the loop now would be wasted.
@@ -101,7 +102,7 @@ def unrolled(
 class Loop(ops.Operation):
     """Runs a step many times: as scalar code if it is small enough, else with NumPy.
 
-    Its results are the step's ``n_outputs``, then any values that are there only to be watched.
+    Its results are the step's ``n_outputs``, then the hidden values of its :class:`LoopWatch`.
     """
 
     def __init__(
@@ -110,16 +111,17 @@ class Loop(ops.Operation):
         results: list[Value],
         body: list[Value],
         steps: int,
-        n_outputs: int,
-        watched_results: Sequence[tuple[int, slice | None]],
+        watch: LoopWatch,
     ) -> None:
-        self.n_outputs = n_outputs
-        self.watched_results = watched_results
         flat = [value for kind in inputs for value in kind]
         self.counts, self.steps = [len(kind) for kind in inputs], steps
         self.program = Program(flat, results)
         self.random = any(step[0].random for step in self.program.steps)
         self.output_shapes = [value.shape for value in results[len(inputs[0]) :]]
+        self.n_outputs = len(self.output_shapes) - len(watch.hidden)
+        self.lengths = [steps] * self.n_outputs + [1] * len(watch.hidden)
+        self.watched_results = [*watch.showing, *range(self.n_outputs, len(self.lengths))]
+        self.watched_steps = watch.steps
         self.graph = flat, body, results
         # Series that do not interact, such as a panel's, are just more lanes of one scalar step.
         separate = all(isinstance(value.operation, ops.Map) for value in body)
@@ -198,15 +200,19 @@ class Loop(ops.Operation):
         sequences = [s[: self.steps] for s in inputs[n_states + n_fixed :]]
         if self.source is not None and lanes * math.prod(self.series or ()) > 1:
             return self._run_compiled(self.source, held, sequences, lanes)
-        outputs = tuple(np.empty((self.steps, *shape, lanes)) for shape in self.output_shapes)
+        shapes = zip(self.lengths, self.output_shapes, strict=True)
+        outputs = tuple(np.zeros((length, *shape, lanes)) for length, shape in shapes)
         states = list(held[:n_states])
         for t in range(self.steps):
             results = self.program(
                 [*states, *held[n_states:], *(s[t] for s in sequences)], rng, lanes
             )
             states = results[:n_states]
-            for output, result in zip(outputs, results[n_states:], strict=True):
-                output[t] = result
+            for i, (output, result) in enumerate(zip(outputs, results[n_states:], strict=True)):
+                if i < self.n_outputs:
+                    output[t] = result
+                elif t < self.watched_steps:
+                    np.maximum(output, result, out=output)
         return outputs
 
     def _run_compiled(
@@ -235,8 +241,11 @@ class Loop(ops.Operation):
         held_rows = [rows(array[None]) for array in held]
         sizes = [math.prod(shape) if self.series is None else 1 for shape in self.output_shapes]
         # Each output is contiguous: its value i at step t is in row first_rows[i] + t * strides[i].
-        outputs = np.empty((self.steps * sum(sizes), columns))
-        starts = self.steps * np.cumsum([0, *sizes])
+        starts = np.cumsum([0, *np.multiply(sizes, self.lengths)])
+        outputs = np.empty((starts[-1], columns))
+        outputs[starts[self.n_outputs] :] = 0.0
+        strides = np.repeat(sizes, sizes)
+        strides[sum(sizes[: self.n_outputs]) :] = 0
         first_rows = np.concatenate(
             [start + np.arange(size) for start, size in zip(starts, sizes, strict=False)]
         )
@@ -250,11 +259,13 @@ class Loop(ops.Operation):
             items,
             outputs,
             first_rows,
-            np.repeat(sizes, sizes),
+            strides,
+            self.watched_steps,
         )
         parts = np.split(outputs, starts[1:-1])
         return tuple(
-            p.reshape(self.steps, *s, lanes) for p, s in zip(parts, self.output_shapes, strict=True)
+            part.reshape(length, *shape, lanes)
+            for part, length, shape in zip(parts, self.lengths, self.output_shapes, strict=True)
         )
 
 
@@ -267,8 +278,12 @@ def _roll(
     outputs: Array,
     first_rows: Array,
     strides: Array,
+    watched_steps: int,
 ) -> None:
-    """Take one tile of lanes at a time through all steps, so that its state stays in the cache."""
+    """Take one tile of lanes at a time through all steps, so that its state stays in the cache.
+
+    An output with a stride of 0 only gathers NaN, in the first ``watched_steps``.
+    """
     n_held, n_items, n_outputs = len(held), sequences.shape[1], len(strides)
     following = n_held + n_items
     work = np.ones((following + n_states + n_outputs, _WIDTH))
@@ -283,14 +298,21 @@ def _roll(
             for i in range(n_states):
                 _copy(work[following + i], work[i], count)
             for i in range(n_outputs):
-                _copy(
-                    work[following + n_states + i],
-                    outputs[first_rows[i] + t * strides[i], first:],
-                    count,
-                )
+                result = work[following + n_states + i]
+                output = outputs[first_rows[i] + t * strides[i], first:]
+                if strides[i]:
+                    _copy(result, output, count)
+                elif t < watched_steps:
+                    _copy_nan(result, output, count)
 
 
 @kernel(inline="always")
 def _copy(source: Array, target: Array, count: int) -> None:
     for i in range(count):
         target[i] = source[i]
+
+
+@kernel(inline="always")
+def _copy_nan(source: Array, target: Array, count: int) -> None:
+    for i in range(count):
+        target[i] += np.nan if np.isnan(source[i]) else 0.0

@@ -62,6 +62,7 @@ _TEMPLATES = {
     "logical_or": "np.float64(({} != 0) | ({} != 0))",
     "logical_not": "np.float64({} == 0)",
     "logical_xor": "np.float64(({} != 0) != ({} != 0))",
+    "clip": "select({0} < {1}, {1}, select({0} > {2}, {2}, {0}))",
     "as_float": "{}",
     "wrap": "{0} - {2} * np.floor(({0} - {1}) / {2})",
     "log1mexp": "select({0} < -math.log(2), np.log1p(-exp({0})), np.log(-np.expm1({0})))",

@@ -18,7 +18,7 @@ from scipy.linalg import solve_triangular
 from pymc_confreg.arrays import Array
 from pymc_confreg.binding.graph import is_row_by_row
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, apply, elementwise
+from pymc_confreg.compilation.graph import Value, apply, elementwise, required
 from pymc_confreg.compilation.inlining import Inliner
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.noise import Draw, normal, valid_scale
@@ -153,7 +153,7 @@ def _jointly_normal(op: MvNormalRV, series: Series) -> Value:
     noise = normal((*series.past.shape[:-1], len(new), 1))
     spread = apply(ops.MatMul(), law.take(slice(1, None)), noise).take(0)
     prior_mean = mean if mean.shape[-1] == 1 else take_rows(mean, -1, new)
-    return prior_mean + law.take(0) + spread
+    return required(prior_mean + law.take(0) + spread)
 
 
 def _conditional(covariance: Array, residual: Array) -> Array:
@@ -215,7 +215,7 @@ def _garch(op: GARCH11RV, series: Series) -> Value:
         return [following(fitted, state[0], item[0])], [state[0]]
 
     def step(state: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
-        y = elementwise(np.sqrt, state[0]) * normal(batch)
+        y = required(elementwise(np.sqrt, state[0])) * normal(batch)
         return [following(later, state[0], y)], [y]
 
     first = (first_sd * first_sd).broadcast(batch)
@@ -231,10 +231,12 @@ def _euler_maruyama(op: EulerMaruyamaRV, series: Series) -> Value:
         series.lower(variable)
 
     def step(state: list[Value], _: list[Value]) -> tuple[list[Value], list[Value]]:
-        x, noise = (pt.tensor(dtype="float64", shape=state[0].shape) for _ in range(2))
-        series.lower.known |= {x: state[0], noise: normal(state[0].shape)}
+        x = pt.tensor(dtype="float64", shape=state[0].shape)
+        series.lower.known[x] = state[0]
         drift, diffusion = op.sde_fn(x, *parameters)
-        following = series.lower(x + op.dt * drift + pt.sqrt(op.dt) * diffusion * noise)
+        mean = required(series.lower(x + op.dt * drift))
+        scale = valid_scale(series.lower(pt.sqrt(op.dt) * diffusion))
+        following = mean + scale * normal(state[0].shape)
         return [following], [following]
 
     return recur(step, [series.lagged(1)], [], series.steps)[0].move(0, -1)

@@ -13,7 +13,15 @@ from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.binding.bound import BoundModel
 from pymc_confreg.binding.kinds import time_axis, with_aligned_draws
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value, apply, constant, elementwise, guard, join
+from pymc_confreg.compilation.graph import (
+    Value,
+    apply,
+    constant,
+    elementwise,
+    guard,
+    join,
+    required,
+)
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.noise import categorical, uniform
 from pymc_confreg.errors import ConfregError, ModelError, check_count, listing
@@ -146,7 +154,7 @@ def _states(start: Value, P: Value, steps: int) -> Value:
     sound = elementwise(
         np.logical_and, elementwise(np.greater_equal, P, 0), elementwise(np.less, row_error, 1e-3)
     )
-    start = guard(start, apply(ops.Reduce(np.logical_and, every_axis), sound))
+    start = required(guard(start, apply(ops.Reduce(np.logical_and, every_axis), sound)))
     return apply(
         _Walk(), start, running / running.take(slice(-1, None)), uniform((*start.shape, steps))
     )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
@@ -158,6 +159,8 @@ HIDING = {
     "nothing": lambda draw: draw,
     "switch": lambda draw: pt.switch(draw.sum() > 0, 1.0, 2.0),
     "the other branch": lambda draw: pt.switch(pt.eq(draw.size, 0), draw, 2.0),
+    "a limit": lambda draw: pt.clip(1.0, draw, 9),
+    "the first rows": lambda draw: pt.concatenate([draw, [1.0]])[2:],
     "argmax": lambda draw: pt.argmax(draw),
     "power": lambda draw: 1.0**draw,
     "index": lambda draw: pt.concatenate([draw, [1.0]])[-1],
@@ -169,6 +172,25 @@ SOURCES = {
     "rate": lambda a: pm.Poisson.dist(a, shape=2),
     "Weibull": lambda a: pm.Weibull.dist(2, a, shape=2),
 }
+
+
+def in_a_scan(function, values):
+    """Keep only the last step, which is always valid, so the loop itself must show the fault."""
+
+    def last(a):
+        def step(item, rng):
+            rng, draw = pt.random.normal(0, item, rng=rng, return_next_rng=True)
+            return function(draw), rng
+
+        starts = [None, pt.random.shared_rng(seed=0)]
+        return pytensor.scan(step, [pt.stack([a, 1.0])], starts, return_updates=False)[0][-1]
+
+    return in_a_model(last, values)
+
+
+@pytest.mark.parametrize("hiding", ["nothing", "switch", "argmax"])
+def test_an_invalid_step_of_a_scan_counts_though_it_is_not_kept(hiding):
+    assert is_finite(in_a_scan(HIDING[hiding], [1, -1])).tolist() == [True, False]
 
 
 @pytest.mark.parametrize("setting", [in_a_model, in_a_loop])
@@ -229,6 +251,17 @@ def test_a_forecast_cannot_hide_an_invalid_new_row(law):
     idata = trace([0, invalid - valid])
     simulator = cr.from_pymc(idata, model, "alarm", steps=2, data={"x": [0.0, 1.0]})
     assert is_finite(each_draw_once(simulator, 2)["alarm"]).tolist() == [True, False]
+
+
+def test_a_continued_diffusion_with_a_negative_scale_is_outside():
+    with pm.Model(coords={"time": range(5)}) as model:
+        start = pm.Normal.dist()
+        sde = lambda x, a: (-x, a)
+        pm.EulerMaruyama(
+            "y", 0.1, sde, (pm.Flat("a"),), init_dist=start, observed=np.ones(5), dims="time"
+        )
+    simulator = cr.from_pymc(trace([1, -1]), model, "y", steps=2)
+    assert is_finite(each_draw_once(simulator, 2)["y"]).tolist() == [True, False]
 
 
 def test_the_checks_of_a_custom_density_count():

@@ -34,9 +34,9 @@ pt.cosh(a); pt.arcsin(a); pt.arccos(a); pt.arctan(a); pt.arcsinh(a); pt.arctanh(
 pt.arctan2(a, b); pt.reciprocal(a); pt.logaddexp(a, b); pt.logsumexp(v); pt.special.softmax(v)
 v.var(); pt.isclose(a, b); v.astype('int64')[0].set(a)
 """
-# These keep a loop in NumPy.
+# These keep a loop in NumPy. Halving before a negation avoids -(-128), which overflows in PyTensor.
 NOT_UNROLLED = """
-v.argmax(); v.argmin(); pt.sort(v); v[(a > 0).astype('int64')]; pt.repeat(v, 2); pt.tile(v, 2)
+v.argmax(); (v // 2).argmin(); pt.sort(v); v[(a > 0).astype('int64')]; pt.repeat(v, 2); pt.tile(v, 2)
 v[[0, 0, 2]]; pt.roll(v, 1); pt.diag(v); pt.searchsorted(pt.sort(v), a)
 pt.signal.convolve1d(v, w[:2])
 pt.gammaln(abs(a.astype('float64')) + 1); pt.round(a.astype('float64'), 'half_away_from_zero')

@@ -68,6 +68,13 @@ def log1mexp(x: Array) -> Array:
     return np.where(x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def clip(x: Array, low: Array, high: Array) -> Array:
+    """Clip as PyTensor does: where the limits cross, what is under the lower one goes to it."""
+    if np.all(low <= high):
+        return np.maximum(np.minimum(x, high), low)
+    return np.where(x < low, low, np.where(x > high, high, x))
+
+
 _LOGICAL = {
     "AND": np.logical_and,
     "OR": np.logical_or,
@@ -104,7 +111,7 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
     if kind == "Required":
         return required(inputs[0])
     if kind == "Clip":
-        return _clip(*inputs)
+        return elementwise(clip, *inputs)
     if kind == "Cast" and result == "b":
         return elementwise(np.not_equal, inputs[0], 0)
     if result != "b":
@@ -128,14 +135,6 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
     # A minimum is written as −max(−x), so the least signed integer must negate without overflow.
     overflows = kind in _OVERFLOWING or (kind, result) == ("Neg", "u")
     return in_type(value, node) if overflows and result != "b" else value
-
-
-def _clip(x: Value, low: Value, high: Value) -> Value:
-    """Clip as PyTensor does: where the limits cross, what is under the lower one goes to it."""
-    capped = elementwise(np.minimum, x, high)
-    if low.is_literal and high.is_literal and low.data <= high.data:
-        return elementwise(np.maximum, capped, low)
-    return elementwise(np.where, elementwise(np.less, x, low), low, capped)
 
 
 def _power(base: Value, exponent: Value) -> Value:
