@@ -11,7 +11,7 @@ from scipy import integrate, linalg, stats
 
 import pymc_confreg as cr
 from models import ode_problems, predator_prey
-from tests.helpers import assert_share, posterior
+from tests.helpers import RISK, assert_share, posterior, resampled
 
 SYSTEM = np.array([[0, 1], [-2, -0.3]])
 linear = lambda y, t, p: SYSTEM @ y
@@ -294,8 +294,41 @@ def test_new_times_keep_the_start_and_failures_are_rejected():
     assert float(idata.posterior["k"].mean()) == pytest.approx(-1, abs=0.2)
 
 
-def test_from_noisy_data_to_a_certified_region():
-    assert predator_prey.run().lower["year"].values.tolist() == list(range(21, 41))
+def populations(params, start, years):
+    """Solve Lotka–Volterra with SciPy, for many draws as one system: (draw, year, species)."""
+    rates = lambda t, y: np.ravel(predator_prey.rates(y.reshape(2, -1), t, params))
+    solved = integrate.solve_ivp(rates, (0, years[-1]), start.T.ravel(), t_eval=years, rtol=1e-9)
+    return solved.y.reshape(2, len(start), -1).transpose(1, 2, 0)
+
+
+def test_from_noisy_data_to_a_certified_region(monkeypatch):
+    traces, sample = [], pm.sample
+    monkeypatch.setattr(pm, "sample", lambda **k: traces.append(sample(**k)) or traces[0])
+    result = predator_prey.run()
+    years = np.arange(21, 41)
+    assert result.lower["year"].values.tolist() == years.tolist()
+    lower, upper = (np.asarray(limit["count"]) for limit in (result.lower, result.upper))
+    truth = populations(predator_prey.TRUE, np.array([[34, 6]]), years)
+    assert ((lower < truth) & (truth < upper)).all()
+
+    n, rng = 4000, np.random.default_rng(0)
+    draws = resampled(traces[0].posterior.to_dataset(), n, rng)
+    exact = populations(draws, draws["start"], years)
+    counts = rng.lognormal(np.log(exact), draws["sigma"][:, None, None])
+    outside = int(((counts < lower) | (counts > upper)).any(axis=(1, 2)).sum())
+    assert stats.binomtest(outside, n, result.delta, alternative="greater").pvalue > RISK
+    # A band that is far too wide would pass all of the above.
+    assert stats.binomtest(outside, n, result.delta / 4, alternative="less").pvalue > RISK
+
+
+def test_a_comparison_cannot_hide_a_failed_solve():
+    with pm.Model() as model:
+        blow_up = lambda y, t, p: p["k"] * y**2
+        y = cr.ode.solve(blow_up, y0=1.0, times=[0.0, 2], params={"k": pm.Normal("k")})
+        pm.Deterministic("is_high", pt.switch(y > 10, 1.0, 0.0))
+    for k, is_solved in [(-1.0, True), (5.0, False)]:
+        paths = cr.simulate(cr.from_pymc(posterior(draws=2, k=k), model, "is_high"), 2)
+        assert np.isfinite(paths["is_high"].values).all() == is_solved
 
 
 @pytest.mark.parametrize(
