@@ -92,6 +92,19 @@ def test_generated_code_with_no_place_for_a_cache(tmp_path, monkeypatch):
     assert scalar.compile_step.__wrapped__("def step(work):\n    work[0] = 1.0").address
 
 
+def test_simulating_with_no_home(tmp_path):
+    code = (
+        "import pymc as pm, pymc_confreg as cr, pymc_confreg.gp, pymc_confreg.hmm; "
+        "step = lambda x, p: pm.math.log(1 + pm.math.exp(x)) + pm.Normal.dist(1, 0); "
+        "paths = cr.simulate(cr.from_dynamics(None, step, x0=800.0, steps=3), 2)['x'].values; "
+        "cr.ode.solve(lambda y, t, p: -y, y0=1.0, times=[0, 1]); "
+        "print(*paths[:, -1])"
+    )
+    (tmp_path / "file").touch()
+    flags = f"base_compiledir={(tmp_path / 'file' / 'pytensor').as_posix()}"
+    assert run(PACKAGE, code, PYTENSOR_FLAGS=flags) == ["803.0", "803.0"]
+
+
 def test_every_import_is_seen_and_no_kernel_has_a_cache_of_its_own():
     for file in PACKAGE.rglob("*.py"):
         module = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts)

@@ -14,12 +14,12 @@ import numba
 import numpy as np
 import pytensor
 from numba.core.ccallback import CFunc
-from pytensor.link.numba.cache import compile_numba_function_src
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.caching import keep_on_disk, source_version
 from pymc_confreg.compilation import machine
 from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.backend import compile_numba_function_src
 from pymc_confreg.compilation.graph import Program
 
 # Past this, numba takes longer to compile than a default run takes in NumPy.

@@ -8,10 +8,10 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.caching import source_version
+from pymc_confreg.compilation.backend import numba_njit, register_funcify_default_op_cache_key
 from pymc_confreg.gp import likelihood
 from pymc_confreg.gp.hyperparameters import Data
 from pymc_confreg.threads import one_blas_thread

@@ -19,10 +19,10 @@ from pymc.util import check_dist_not_registered
 from pytensor.gradient import DisconnectedType, disconnected_grad
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
 from pymc_confreg.arrays import Array, as_floats
 from pymc_confreg.caching import source_version
+from pymc_confreg.compilation.backend import numba_njit, register_funcify_default_op_cache_key
 from pymc_confreg.errors import ConfregError, check_choice
 from pymc_confreg.hmm import recursions
 from pymc_confreg.simulators.compiled import as_tensor

@@ -11,11 +11,11 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.caching import source_version
 from pymc_confreg.compilation import operations as ops
+from pymc_confreg.compilation.backend import numba_njit, register_funcify_and_cache_key
 from pymc_confreg.compilation.graph import Value, apply, constant, required
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.rules.registry import lower_operation

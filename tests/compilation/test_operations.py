@@ -14,7 +14,8 @@ FOR_ALL_TYPES = """
 a + b; a * b; a + b + c; a / b; (a > 0) + (b > 0); (a > 0) * (b > 0); ((a > 0) + (b > 0)) * c
 (a > 0) & (b > 0); (a > 0) | (b > 0); (a > 0) ^ (b > 0); ~(a > 0); (a > 0) * 100 + (b > 0) * 100
 a < b; a >= b; pt.eq(a, b); pt.neq(a, b); pt.maximum(a, b); pt.minimum(a, b); pt.switch(a, b, c)
-pt.clip(a, b, c); pt.clip(a, 2, 1); pt.clip(a, 0, 1); abs(a); pt.isnan(a); pt.isinf(a)
+pt.clip(a, b, c); pt.clip(a, 2, 1); pt.clip(a, 0, 1); pt.clip(a, b, a); pt.clip(a, a, b)
+abs(a); pt.isnan(a); pt.isinf(a)
 a.astype('bool'); a.astype('float64'); a.astype('int64').astype('int8')
 a.astype('int64').astype('uint8'); (a.astype('int64') * 999).astype('int16')
 v.sum(); v.prod(); v.max(); v.min(); v.all(); v.any(); v[:1].any(); v[:1].sum(); v.mean()

@@ -111,7 +111,7 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
     if kind == "Required":
         return required(inputs[0])
     if kind == "Clip":
-        return elementwise(clip, *inputs)
+        return _clip(*inputs)
     if kind == "Cast" and result == "b":
         return elementwise(np.not_equal, inputs[0], 0)
     if result != "b":
@@ -135,6 +135,13 @@ def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
     # A minimum is written as −max(−x), so the least signed integer must negate without overflow.
     overflows = kind in _OVERFLOWING or (kind, result) == ("Neg", "u")
     return in_type(value, node) if overflows and result != "b" else value
+
+
+def _clip(x: Value, low: Value, high: Value) -> Value:
+    # PyMC censors on one side by giving x itself as the other limit.
+    if high is x:
+        return elementwise(np.maximum, x, low)
+    return elementwise(clip, x, low, high)
 
 
 def _power(base: Value, exponent: Value) -> Value:
