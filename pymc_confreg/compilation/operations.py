@@ -19,10 +19,24 @@ type Axes = list[int | None]
 
 
 class Operation:
-    """Computes one array from others. A random one may be part of the variable ``noise_of``."""
+    """Computes one array from others.
+
+    Attributes
+    ----------
+    noise_of : str
+        The model's variable that a random operation helps to draw, if it is known.
+    watched_results : sequence of int
+        Of several results, the numbers of those that are watched.
+    """
 
     random = False
     noise_of = ""
+    watched_results: Sequence[int] = ()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether NaN in the result means an invalid draw, which nothing later may hide."""
+        return False
 
     def __call__(self, *inputs: Any) -> Any:
         """Apply to arrays with lanes. A random operation first gets a generator and the number of lanes."""
@@ -83,6 +97,18 @@ class Map(Operation):
     def along(self, axis: int, shape: Shape, inputs: Sequence[Shape]) -> Axes:
         """Every axis goes row by row."""
         return broadcasting(axis, shape, inputs)
+
+
+class Required(Map):
+    """Passes on a value that has to be a number."""
+
+    def __init__(self) -> None:
+        super().__init__("required", np.asarray)
+
+    @property
+    def is_watched(self) -> bool:
+        """Always."""
+        return True
 
 
 @dataclass
