@@ -1,6 +1,8 @@
 """Small helpers for plain arrays and compiled kernels."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,8 @@ from pymc_confreg.caching import keep_on_disk
 
 type Array = np.ndarray[Any, np.dtype[Any]]
 
+WANTS_KERNELS = ContextVar("wants_kernels", default=True)
+
 
 def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Compile a function with numba, and keep its code. As a decorator it may take ``options``."""
@@ -19,6 +23,16 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     # No "fastmath" flags that assume finite values: NaN must reach the scores, to count as outside.
     settings = {"nogil": True, "error_model": "numpy", **options}
     return keep_on_disk(numba.njit(function, **settings), function)
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """Ask this thread to simulate with NumPy, for a job that is over before numba has loaded."""
+    token = WANTS_KERNELS.set(False)
+    try:
+        yield
+    finally:
+        WANTS_KERNELS.reset(token)
 
 
 def as_names(names: str | Iterable[str] | None) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ConfregError, check_choice, check_probability
@@ -49,7 +49,9 @@ def delta(inside: Any, n: Any, confidence: float = 0.99, method: str = "clopper-
         return lemma1(inside, n, optimal_t(inside, n))
     if method == "hoeffding":
         return _plain(np.minimum(1, (n - inside) / n + np.sqrt(-math.log(beta) / (2 * n))))
-    return _plain(np.where(inside > 0, special.betainccinv(n - inside + 1, inside, beta), 1.0))
+    return _plain(
+        np.where(inside > 0, scipy.special.betainccinv(n - inside + 1, inside, beta), 1.0)
+    )
 
 
 def lemma1(inside: Any, n: Any, t: Any) -> Any:
@@ -172,14 +174,14 @@ def log_evidence(misses: Any, n: Any, delta: Any) -> Array:
     """
     a, b = misses + 1.0, n - misses + 1.0
     with np.errstate(divide="ignore"):
-        mixture = special.betaln(a, b) + np.log(special.betainc(a, b, delta))
-    return mixture - special.xlogy(a, delta) - special.xlog1py(b - 1, -delta)
+        mixture = scipy.special.betaln(a, b) + np.log(scipy.special.betainc(a, b, delta))
+    return mixture - scipy.special.xlogy(a, delta) - scipy.special.xlog1py(b - 1, -delta)
 
 
 def allowed_misses(n: Any, delta: float, confidence: float) -> Array:
     """Largest m, fractional, with BinomCDF(m; n, δ) ≤ 1 − confidence; −1 if even 0 is too many."""
     n, beta = np.asarray(n, dtype=float), 1 - confidence
-    too_many = lambda m: special.betaincc(m + 1, n - m, delta) > beta
+    too_many = lambda m: scipy.special.betaincc(m + 1, n - m, delta) > beta
     return np.where(too_many(0.0), -1.0, _bisect(too_many, n))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ModelError
@@ -20,16 +20,16 @@ from pymc_confreg.errors import ModelError
 _SMALLEST_SHARE, _LARGEST_SHARE = 1e-300, 1 - 2.0**-53
 
 # By NumPy's name of a sampler: SciPy's law, and its parameters, given NumPy's.
-_LAWS: dict[str, tuple[Any, Callable[..., tuple[Any, ...]]]] = {
-    "poisson": (stats.poisson, lambda lam=1.0, size=None: (lam,)),
-    "binomial": (stats.binom, lambda n, p, size=None: (n, p)),
-    "negative_binomial": (stats.nbinom, lambda n, p, size=None: (n, p)),
-    "geometric": (stats.geom, lambda p, size=None: (p,)),
-    "standard_gamma": (stats.gamma, lambda shape, size=None: (shape,)),
-    "gamma": (stats.gamma, lambda shape, scale=1.0, size=None: (shape, 0, scale)),
-    "chisquare": (stats.chi2, lambda df, size=None: (df,)),
-    "beta": (stats.beta, lambda a, b, size=None: (a, b)),
-    "standard_t": (stats.t, lambda df, size=None: (df,)),
+_LAWS: dict[str, tuple[str, Callable[..., tuple[Any, ...]]]] = {
+    "poisson": ("poisson", lambda lam=1.0, size=None: (lam,)),
+    "binomial": ("binom", lambda n, p, size=None: (n, p)),
+    "negative_binomial": ("nbinom", lambda n, p, size=None: (n, p)),
+    "geometric": ("geom", lambda p, size=None: (p,)),
+    "standard_gamma": ("gamma", lambda shape, size=None: (shape,)),
+    "gamma": ("gamma", lambda shape, scale=1.0, size=None: (shape, 0, scale)),
+    "chisquare": ("chi2", lambda df, size=None: (df,)),
+    "beta": ("beta", lambda a, b, size=None: (a, b)),
+    "standard_t": ("t", lambda df, size=None: (df,)),
 }
 
 
@@ -86,7 +86,9 @@ class SharedNoise(np.random.Generator):
         )
 
     def _coupled(self, sampler: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        law, read = _LAWS[sampler]
+        name, read = _LAWS[sampler]
+        # SciPy loads its statistics here, which only a contrast should wait for.
+        law = getattr(scipy.stats, name)
         # NumPy's own draw also checks the parameters, and has the right type.
         values = np.array(getattr(self._side, sampler)(*arguments, **keywords))
         given = read(*arguments, **keywords)
@@ -109,17 +111,17 @@ class SharedNoise(np.random.Generator):
     def _shares(self, law: Any, values: Array, parameters: list[Array]) -> Array:
         """Return the uniforms behind some values. Within the step of a count, any is as likely."""
         shares = law.cdf(values, *parameters)
-        if isinstance(law, stats.rv_discrete):
+        if isinstance(law, scipy.stats.rv_discrete):
             shares = shares - self._side.random(values.shape) * law.pmf(values, *parameters)
         return shares.clip(_SMALLEST_SHARE, _LARGEST_SHARE)
 
 
 def _quantiles(law: Any, shares: Array, parameters: list[Array]) -> Array:
-    if law is not stats.poisson:
+    if law is not scipy.stats.poisson:
         return law.ppf(shares, *parameters)
     # SciPy's Poisson quantile solves an equation. Cornish and Fisher's guess is seldom off by one.
     (mean,) = parameters
-    z = stats.norm.ppf(shares)
+    z = scipy.stats.norm.ppf(shares)
     guess = np.round(mean + np.sqrt(mean) * z + (z**2 - 1) / 6).clip(min=0)
     is_off = (law.cdf(guess, mean) < shares) | (law.cdf(guess - 1, mean) >= shares)
     guess[is_off] = law.ppf(shares[is_off], mean[is_off])

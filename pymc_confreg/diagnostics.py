@@ -6,7 +6,7 @@ Python: too slow for a panel, and importing them takes longer than a whole defau
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy
 
 from pymc_confreg.arrays import Array
 
@@ -74,4 +74,4 @@ def _ranks(x: Array) -> Array:
 
 
 def _normal_scores(ranks: Array) -> Array:
-    return special.ndtri((ranks - 0.375) / (ranks[0].size + 0.25))
+    return scipy.special.ndtri((ranks - 0.375) / (ranks[0].size + 0.25))

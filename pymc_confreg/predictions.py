@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import pymc as pm
 
 _DRAWS_OF_A_KNOWN_SYSTEM = 1000
+# NumPy makes this many values in less time than numba takes to load.
+_BRIEF_VALUES = 1 << 22
 
 
 def forecast(
@@ -113,4 +115,6 @@ def _by_draw(
         count = check_count("draws", _DRAWS_OF_A_KNOWN_SYSTEM if n_draws is None else n_draws)
         labels, pool = {"chain": np.arange(1), "draw": np.arange(count)}, np.zeros(count, dtype=int)
     sizes = {dim: len(own) for dim, own in labels.items()}
-    return labelled_paths(simulator, layout, pool, sizes, seed, runner).assign_coords(labels)
+    is_brief = len(pool) * layout.size <= _BRIEF_VALUES
+    paths = labelled_paths(simulator, layout, pool, sizes, seed, runner, is_brief)
+    return paths.assign_coords(labels)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Protocol
 
 import numpy as np
-from scipy import special
+import scipy
 
 from pymc_confreg import bounds, diagnostics
 from pymc_confreg.arrays import Array
@@ -219,7 +219,7 @@ class Chained(Evidence):
     def calibration_worth(self, misses: Array | None, delta: float, confidence: float) -> Array:
         """Go past the draws' effective number, less an allowance for mass that they never reached."""
         by_misses = np.array([float(self.n)]) if misses is None else self._by_misses(misses)
-        z = max(special.ndtri(confidence), 1e-3)
+        z = max(scipy.special.ndtri(confidence), 1e-3)
         unreached = (math.log1p(-confidence) / (z * self.most)) ** 2 / (delta * (1 - delta))
         return np.maximum(np.minimum(by_misses, self.most), 1 / (1 / by_misses + unreached))
 

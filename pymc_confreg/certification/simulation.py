@@ -77,6 +77,7 @@ def labelled_paths(
     sizes: Mapping[str, int],
     seed: int,
     runner: Runner,
+    is_brief: bool = False,
 ) -> xr.Dataset:
     """Simulate the draws of ``pool`` in turn, to fill some leading dimensions."""
     n = math.prod(sizes.values())
@@ -86,7 +87,9 @@ def labelled_paths(
             "the limit is 4 GB. Ask for fewer. certify and confidence_region keep no "
             "trajectories, and take any number."
         )
-    values = runner.collect(Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool))
+    values = runner.collect(
+        Batch(simulator, layout, seed, Purpose.SIMULATE, n, pool, is_brief=is_brief)
+    )
     paths = layout.dataset(values.reshape(-1, *sizes.values()), *sizes)
     for name, declared in layout.outputs.items():
         paths[name].attrs = {key: v for key, v in declared.attrs.items() if key != "on_request"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel, read_only
+from pymc_confreg.arrays import WANTS_KERNELS, Array, kernel, read_only
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.faults import LoopWatch, watch_loop, watched
 from pymc_confreg.compilation.graph import (
@@ -198,7 +198,8 @@ class Loop(ops.Operation):
         n_states, n_fixed, _ = self.counts
         held = inputs[: n_states + n_fixed]
         sequences = [s[: self.steps] for s in inputs[n_states + n_fixed :]]
-        if self.source is not None and lanes * math.prod(self.series or ()) > 1:
+        is_worth_it = lanes * math.prod(self.series or ()) > 1 and WANTS_KERNELS.get()
+        if self.source is not None and is_worth_it:
             return self._run_compiled(self.source, held, sequences, lanes)
         shapes = zip(self.lengths, self.output_shapes, strict=True)
         outputs = tuple(np.zeros((length, *shape, lanes)) for length, shape in shapes)

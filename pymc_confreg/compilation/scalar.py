@@ -19,7 +19,6 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.caching import keep_on_disk, source_version
 from pymc_confreg.compilation import machine
 from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.backend import compile_numba_function_src
 from pymc_confreg.compilation.graph import Program
 
 # Past this, numba takes longer to compile than a default run takes in NumPy.
@@ -201,6 +200,9 @@ def _select(condition: float, yes: float, no: float) -> float:
 
 def define(source: str, key: str | None, **names: Any) -> Any:
     """Make the one function in ``source``. With a ``key``, numba may keep its code in PyTensor's cache."""
+    # The backend takes longer to import than a brief forecast does to make.
+    from pymc_confreg.compilation.backend import compile_numba_function_src
+
     names |= {"np": np, "math": math, "inf": math.inf, "nan": math.nan, "select": _select}
     names |= {"exp": machine.exp, "tanh": machine.tanh, "__name__": __name__}
     key = key and hashlib.sha256(f"{source_version(__name__)} {key}".encode()).hexdigest()

@@ -9,9 +9,9 @@ generator, which keeps them in step.
 import math
 
 import numpy as np
-from scipy import special
+import scipy
 
-from pymc_confreg.arrays import Array, kernel, read_only
+from pymc_confreg.arrays import WANTS_KERNELS, Array, kernel, read_only
 from pymc_confreg.compilation import machine
 from pymc_confreg.coupling import SharedNoise
 
@@ -71,7 +71,7 @@ def _fill_uniform(state: Array, values: Array) -> None:
 def uniform(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Draw an array of uniforms on [0, 1)."""
     size = math.prod(shape)
-    if size < _FEWEST:
+    if size < _FEWEST or not WANTS_KERNELS.get():
         return rng.random(shape)
     state, values = _streams(rng, size)
     _fill_uniform(state, values)
@@ -81,7 +81,7 @@ def uniform(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
 def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Draw an array of standard normals."""
     size = math.prod(shape)
-    if size < _FEWEST:
+    if size < _FEWEST or not WANTS_KERNELS.get():
         return rng.standard_normal(shape)
     state, values = _streams(rng, size)
     doubtful, layers = _place_in_layers(state, values, _EDGES)
@@ -92,8 +92,8 @@ def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     # A rejected point starts afresh, which is the same as taking a normal from anywhere else.
     redrawn = np.where(under_curve, x, rng.standard_normal(len(x)))
     in_tail = layers == 0
-    tail_mass = special.ndtr(-_TAIL) * (1 - rng.random(in_tail.sum()))
-    redrawn[in_tail] = np.copysign(special.ndtri(tail_mass), x[in_tail])
+    tail_mass = scipy.special.ndtr(-_TAIL) * (1 - rng.random(in_tail.sum()))
+    redrawn[in_tail] = np.copysign(scipy.special.ndtri(tail_mass), x[in_tail])
     values[doubtful] = redrawn
     return values[:size].reshape(shape)
 
@@ -125,7 +125,7 @@ def _flat(parameter: Array, shape: tuple[int, ...]) -> Array:
 def standard_gamma(rng: np.random.Generator, shape: tuple[int, ...], alpha: Array) -> Array:
     """Draw gamma variates of scale 1: one try of Marsaglia and Tsang's method, and NumPy for the rest."""
     alpha = _flat(alpha, shape)
-    if isinstance(rng, SharedNoise):
+    if isinstance(rng, SharedNoise) or not WANTS_KERNELS.get():
         values = np.full(alpha.shape, -1.0)
     else:
         values = standard_normal(rng, alpha.shape)
@@ -151,7 +151,7 @@ def _try_gamma(alpha: Array, values: Array, uniforms: Array) -> None:
 def poisson(rng: np.random.Generator, shape: tuple[int, ...], mean: Array) -> Array:
     """Draw Poisson variates: by inversion for small means, and by NumPy for the rest."""
     mean = _flat(mean, shape)
-    if isinstance(rng, SharedNoise):
+    if isinstance(rng, SharedNoise) or not WANTS_KERNELS.get():
         values = np.full(mean.shape, -1.0)
     else:
         values = uniform(rng, mean.shape)

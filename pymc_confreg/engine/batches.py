@@ -1,5 +1,6 @@
 """Which draws and which random stream make each block of trajectories."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, without_kernels
 from pymc_confreg.errors import ModelError
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.seeds import Purpose, stream
@@ -16,7 +17,10 @@ from pymc_confreg.simulators.protocol import Simulator, blocks_of
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """``n`` trajectories, from the draws in ``pool``: in turn, or with replacement if ``resample``."""
+    """``n`` trajectories, from the draws in ``pool``: in turn, or with replacement if ``resample``.
+
+    One that ``is_brief`` is made without compiled code.
+    """
 
     simulator: Simulator
     layout: Layout
@@ -25,6 +29,7 @@ class Batch:
     n: int
     pool: Array
     resample: bool = False
+    is_brief: bool = False
 
     @cached_property
     def block_size(self) -> int:
@@ -48,9 +53,9 @@ class Batch:
             if self.resample
             else numbers % len(self.pool)
         )
-        return checked_matrix(
-            self.layout, self.simulator.sample(self.pool[turns], rng), len(numbers)
-        )
+        with without_kernels() if self.is_brief else contextlib.nullcontext():
+            paths = self.simulator.sample(self.pool[turns], rng)
+        return checked_matrix(self.layout, paths, len(numbers))
 
 
 def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import scipy
 from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.timeseries import GARCH11RV, AutoRegressiveRV, EulerMaruyamaRV, RandomWalkRV
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.random.basic import MvNormalRV
-from scipy.linalg import solve_triangular
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.binding.graph import is_row_by_row
@@ -160,7 +160,9 @@ def _conditional(covariance: Array, residual: Array) -> Array:
     """Return the shift of the new rows' mean, and in further columns a root of their covariance."""
     n = residual.shape[-1]
     root = cholesky(covariance)
-    noise = solve_triangular(root[..., :n, :n], residual[..., None], lower=True, check_finite=False)
+    noise = scipy.linalg.solve_triangular(
+        root[..., :n, :n], residual[..., None], lower=True, check_finite=False
+    )
     shift = root[..., n:, :n] @ noise
     spread = np.broadcast_to(root[..., n:, n:], (*shift.shape[:-1], shift.shape[-2]))
     return np.concatenate([shift, spread], axis=-1)

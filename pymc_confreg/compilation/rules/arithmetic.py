@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy
 from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import blockwise, elemwise, extra_ops
@@ -12,7 +13,6 @@ from pytensor.tensor.linalg import Cholesky
 from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.subtensor import Subtensor
-from scipy import special
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
@@ -92,7 +92,7 @@ def _ufunc(scalar_op: Any, is_boolean: bool) -> Any:
     if kind in _OWN or not getattr(scalar_op, "nfunc_spec", None):
         return _OWN.get(kind)
     module, _, name = scalar_op.nfunc_spec[0].rpartition(".")
-    return getattr(special if module == "scipy.special" else np, name, None)
+    return getattr(scipy.special if module == "scipy.special" else np, name, None)
 
 
 @rule(elemwise.Elemwise)
