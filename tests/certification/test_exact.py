@@ -95,7 +95,7 @@ def test_copies_count_for_less_in_calibration():
 
 
 def test_chains_that_disagree_a_little():
-    theta = chains(0.0) + 0.4 * np.array([[-1], [-1], [1], [1]])
+    theta = chains(0.0) + 0.35 * np.array([[-1], [-1], [1], [1]])
     assert 1.06 < az.rhat(theta) < 1.1
     with pytest.raises(cr.NotCertifiableError, match="not converged"):
         cr.confidence_region(reading(theta), **QUIET)
