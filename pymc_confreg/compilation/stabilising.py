@@ -73,6 +73,14 @@ class StableWalk[T](Walk[T]):
         """Return a new walk of this kind, with nothing but ``given`` to stand in."""
         raise NotImplementedError
 
+    def branch(self, given: dict[Variable, T]) -> "StableWalk[T]":
+        """Return a walk that goes on from all that this one has done, with more that is given."""
+        other = self.plain(self.known | given)
+        other.nodes = dict(self.nodes)
+        other.sizes = dict(self.sizes)
+        other.constants = set(self.constants)
+        return other
+
     def read(self, variable: Variable) -> T:
         """Handle a leaf, and note it if a rewrite may rely on its value."""
         if isinstance(variable, Constant):

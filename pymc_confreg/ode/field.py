@@ -199,8 +199,7 @@ class Field:
         primal = Lowering(given)
         columns = [primal(self.rate)]
         columns += [
-            Lowering(primal.known | {v: constant(part) for v, part in unit.items()})(slope)
-            for unit in units
+            primal.branch({v: constant(part) for v, part in unit.items()})(slope) for unit in units
         ]
         program = Program(list(given.values()), columns)
         shapes = [value.shape for value in given.values()]

@@ -14,6 +14,7 @@ from pymc_confreg.compilation import stabilising
 from pymc_confreg.compilation.graph import constant
 from pymc_confreg.compilation.lowering import Lowering
 from tests.compilation.running import (
+    PYTENSOR,
     SETTINGS,
     assert_same_values,
     by_lowering,
@@ -80,6 +81,14 @@ def test_stable_values(setting):
 
 def test_the_reference_is_stable_too():
     assert_same_values(FORMULAS, by_reference(all_formulas, CASES), expected(), TINY)
+
+
+def test_the_field_of_an_ode_and_its_slope_are_stable():
+    k = pt.dscalar()
+    rate = lambda y, t, p: -p["k"] * log(1 + exp(y))
+    end = cr.ode.solve(rate, y0=900.0, times=[0, 0.1], params={"k": k})[-1].sum()
+    values = pytensor.function([k], [end, pt.grad(end, k)], mode=PYTENSOR)(1.0)
+    np.testing.assert_allclose(values, 900 * np.exp(-0.1) * np.array([1, -0.1]), rtol=1e-5)
 
 
 def test_no_rewrite_looks_behind_a_value_that_is_given():
