@@ -42,7 +42,7 @@ class _Drawn(NamedTuple):
 class SharedNoise(np.random.Generator):
     """The generator of one scenario. One that has a ``leader`` repeats that generator's luck."""
 
-    def __init__(self, seed: int, leader: "SharedNoise | None" = None, source: str = "") -> None:
+    def __init__(self, seed: int, leader: SharedNoise | None = None, source: str = "") -> None:
         name = int(pd.util.hash_array(np.array([source], dtype=object))[0])
         main, *sides = np.random.SeedSequence([seed, name]).spawn(3)
         super().__init__(np.random.SFC64(main))
@@ -53,18 +53,18 @@ class SharedNoise(np.random.Generator):
         self._drawn: deque[_Drawn] = deque()
         self._parts: dict[str, SharedNoise] = {}
 
-    def follower(self) -> "SharedNoise":
+    def follower(self) -> SharedNoise:
         """Return the generator of the second scenario."""
         return SharedNoise(self._seed, self)
 
-    def of(self, source: str) -> "SharedNoise":
+    def of(self, source: str) -> SharedNoise:
         """Return the stream of one random variable, which does not depend on what else is drawn."""
         if source not in self._parts:
             leader = self._leader._parts.get(source) if self._leader else None
             self._parts[source] = SharedNoise(self._seed, leader, source)
         return self._parts[source]
 
-    def spawn(self, n_children: int) -> list["SharedNoise"]:
+    def spawn(self, n_children: int) -> list[SharedNoise]:
         """Make generators that are kept in step too."""
         seeds = self.integers(1 << 63, size=n_children)
         return [self.of(f"generator {seed}") for seed in seeds]

@@ -52,7 +52,7 @@ class Draws:
     path_names: tuple[str, ...] = ()
 
     @classmethod
-    def from_dataset(cls, posterior: xr.Dataset) -> "Draws":
+    def from_dataset(cls, posterior: xr.Dataset) -> Draws:
         """Take every variable of a Dataset with ``chain`` and ``draw``."""
         values = {str(name): flat_draws(variable) for name, variable in posterior.items()}
         return cls(posterior["chain"].values, posterior["draw"].values, values)

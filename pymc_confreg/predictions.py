@@ -27,7 +27,7 @@ _BRIEF_VALUES = 1 << 22
 
 def forecast(
     idata: TraceLike | Simulator,
-    model: "pm.Model | None" = None,
+    model: "pm.Model | None" = None,  # noqa: UP037 (PyMC is imported late, and help() reads this)
     var_names: str | Sequence[str] | None = None,
     *,
     steps: int | None = None,
@@ -35,7 +35,7 @@ def forecast(
     coords: Mapping[str, Any] | None = None,
     sample_vars: str | Sequence[str] = (),
     time_dim: str | None = None,
-    future: "pm.Model | None" = None,
+    future: "pm.Model | None" = None,  # noqa: UP037
     derive: Derivation | None = None,
     draws: int | None = None,
     random_seed: Any = None,

@@ -30,7 +30,7 @@ class Repeats:
     is_stuck: bool
 
     @classmethod
-    def of(cls, variables: Iterable[Array], grid: Array, are_paths: bool = False) -> "Repeats":
+    def of(cls, variables: Iterable[Array], grid: Array, are_paths: bool = False) -> Repeats:
         """Compare draws in all variables, each shaped (chains × draws, ...), the smallest first."""
         tables, kinds = [], np.zeros(grid.size, dtype=int)
         for values in variables:

@@ -96,7 +96,7 @@ def on_threads[S, T](function: Callable[[S], T], items: Sequence[S]) -> Iterator
     """Map in order, a few items at a time. This is for preparing; trajectories go through the engine."""
     width = min(available_cores(), _HELPERS, len(items))
     keep_freed_memory()
-    for some in itertools.batched(items, 4 * max(width, 1)):
+    for some in itertools.batched(items, 4 * max(width, 1), strict=False):
         with one_blas_thread(), ThreadPoolExecutor(width) as pool:
             results = list(pool.map(function, some))
         yield from results

@@ -49,7 +49,7 @@ class Trace:
         sampled = [name for name, variable in draws.items() if is_sampled(variable)]
         return draws[sampled] if sampled else draws
 
-    def with_posterior(self, posterior: xr.Dataset) -> "Trace":
+    def with_posterior(self, posterior: xr.Dataset) -> Trace:
         """Return this record with other draws, such as relabelled ones."""
         group = "prior" if self.is_prior else "posterior"
         return replace(self, groups={**self.groups, group: posterior})

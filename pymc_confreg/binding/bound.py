@@ -70,7 +70,7 @@ class BoundModel:
         self.faults: dict[Value, ModelError] = {}
 
     @classmethod
-    def as_fitted(cls, model: pm.Model, posterior: xr.Dataset | None) -> "BoundModel":
+    def as_fitted(cls, model: pm.Model, posterior: xr.Dataset | None) -> BoundModel:
         """Bind a model as it stands, with its observations."""
         graph = ModelGraph(model)
         return cls(graph, posterior, own_data(graph))

@@ -37,16 +37,16 @@ class ModelData:
     lengths: Mapping[str, int] = field(default_factory=dict)
     stale: Mapping[str, ModelError] = field(default_factory=dict)
 
-    def relabelled(self, labels: Mapping[str, pd.Index]) -> "ModelData":
+    def relabelled(self, labels: Mapping[str, pd.Index]) -> ModelData:
         """Give some dimensions other labels, and their lengths."""
         lengths = {dim: len(index) for dim, index in labels.items()}
         return replace(self, labels={**self.labels, **labels}, lengths={**self.lengths, **lengths})
 
-    def with_values(self, values: Mapping[str, Array]) -> "ModelData":
+    def with_values(self, values: Mapping[str, Array]) -> ModelData:
         """Give some data other values."""
         return replace(self, values={**self.values, **values})
 
-    def differences(self, other: "ModelData") -> set[str]:
+    def differences(self, other: ModelData) -> set[str]:
         """Name the data whose values are not those of ``other``."""
         return {
             name for name, values in self.values.items() if not same(values, other.values[name])

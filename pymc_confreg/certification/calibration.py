@@ -21,7 +21,7 @@ class Scores:
     numbers: Array
 
     @classmethod
-    def of(cls, region: Region, layout: Layout, values: Array, numbers: Array) -> "Scores":
+    def of(cls, region: Region, layout: Layout, values: Array, numbers: Array) -> Scores:
         """Score screened trajectories."""
         parts = region.largest_scores(values, layout.part, len(layout.names) * layout.n_groups)
         return cls(
@@ -29,14 +29,14 @@ class Scores:
         )
 
     @classmethod
-    def join(cls, several: list["Scores"]) -> "Scores":
+    def join(cls, several: list[Scores]) -> Scores:
         """Put blocks together."""
         return cls(
             np.concatenate([s.parts for s in several], 2),
             np.concatenate([s.numbers for s in several], 1),
         )
 
-    def worst(self, count: int) -> "Scores":
+    def worst(self, count: int) -> Scores:
         """Keep the ``count`` largest of each group: no other can become the threshold."""
         if count >= self.numbers.shape[1]:
             return self

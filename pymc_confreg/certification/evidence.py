@@ -59,7 +59,7 @@ class Evidence(Protocol):
         """Whether each trajectory counts in full."""
         return self.most == self.n
 
-    def sized(self, n: int, seed: int) -> "Evidence":
+    def sized(self, n: int, seed: int) -> Evidence:
         """Plan about ``n`` trajectories."""
         raise NotImplementedError
 
@@ -106,7 +106,7 @@ class Simulated(Evidence):
     is_stored: bool = False
     is_unlimited: ClassVar[bool] = True
 
-    def sized(self, n: int, seed: int) -> "Simulated":
+    def sized(self, n: int, seed: int) -> Simulated:
         """Plan ``n`` trajectories."""
         return replace(self, n=n)
 
@@ -135,7 +135,7 @@ class Stored(Evidence):
         """The number of paths, less for their copies."""
         return self.repeats.worth(self.pool[: self.n]) if self.repeats else self.n
 
-    def sized(self, n: int, seed: int) -> "Stored":
+    def sized(self, n: int, seed: int) -> Stored:
         """Pick up to ``n`` paths at random."""
         pool = stream(seed, Purpose.ORDER, 1).permutation(self.pool)
         return replace(self, pool=pool, n=min(n, len(pool)))
@@ -191,7 +191,7 @@ class Chained(Evidence):
         """Never: their effective size is only an estimate."""
         return False
 
-    def sized(self, n: int, seed: int) -> "Chained":
+    def sized(self, n: int, seed: int) -> Chained:
         """Use each draw equally often, or thin the chains evenly."""
         grid = self.grid
         if n < grid.size:

@@ -64,7 +64,7 @@ class Study:
     seed: int
     runner: Runner
 
-    def calibration(self, given: str, n_samples: int | None, delta: float) -> "Plan":
+    def calibration(self, given: str, n_samples: int | None, delta: float) -> Plan:
         """Plan to shape a region on some draws, and to choose its threshold on the others."""
         design_pool, evidence = weighing.for_calibration(
             self.simulator, self.layout, given, self.seed
@@ -79,7 +79,7 @@ class Study:
         delta: float,
         spent: Mapping[str, Array],
         budget: int | None = None,
-    ) -> "Plan":
+    ) -> Plan:
         """Plan to count misses. A run that can stop early has a ``budget`` by default."""
         evidence = weighing.for_counting(self.simulator, self.layout, given, self.seed, spent)
         default = budget if budget and evidence.is_unlimited else self._default_size(delta)

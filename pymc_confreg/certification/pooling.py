@@ -29,7 +29,7 @@ class Kind(NamedTuple):
     has_upper: bool
 
     @classmethod
-    def of(cls, result: CertifiedRegion) -> "Kind":
+    def of(cls, result: CertifiedRegion) -> Kind:
         """Describe a forecast."""
         region, layout = result.region, result.region.layout
         sides = (bool(np.isfinite(edge).any()) for edge in region.geometry.pieces())
@@ -56,7 +56,7 @@ class Pooled(Evidence):
         """The number of independent outcomes."""
         return self.worth
 
-    def sized(self, n: int, seed: int) -> "Pooled":
+    def sized(self, n: int, seed: int) -> Pooled:
         """Use them all."""
         return self
 

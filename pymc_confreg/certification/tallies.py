@@ -34,7 +34,7 @@ class Tally:
     n_pointwise: int = 0
     pointwise_misses: Array | int = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: Tally) -> Tally:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Tally(*(mine + theirs for mine, theirs in pairs))
 

@@ -39,7 +39,7 @@ class Value:
         probe: Any,
         varies: Varies,
         operation: ops.Operation | None = None,
-        inputs: Sequence["Value"] = (),
+        inputs: Sequence[Value] = (),
     ) -> None:
         self.probe = probe
         self.varies = varies
@@ -76,42 +76,42 @@ class Value:
             and not any(v.name for v in ancestors([self]))
         )
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: Any) -> Value:
         return elementwise(np.add, self, other)
 
-    def __sub__(self, other: Any) -> "Value":
+    def __sub__(self, other: Any) -> Value:
         return elementwise(np.subtract, self, other)
 
-    def __mul__(self, other: Any) -> "Value":
+    def __mul__(self, other: Any) -> Value:
         return elementwise(np.multiply, self, other)
 
-    def __truediv__(self, other: Any) -> "Value":
+    def __truediv__(self, other: Any) -> Value:
         return elementwise(np.divide, self, other)
 
-    def take(self, where: Any, axis: int = -1) -> "Value":
+    def take(self, where: Any, axis: int = -1) -> Value:
         """Index one axis by a slice, a number or a value."""
         leading = (slice(None),) * (axis % len(self.shape))
         if isinstance(where, slice):
             return apply(ops.Index((*leading, where)), self)
         return apply(ops.Index((*leading, None)), self, as_value(where))
 
-    def move(self, source: int, destination: int) -> "Value":
+    def move(self, source: int, destination: int) -> Value:
         """Move an axis."""
         order = list(range(len(self.shape)))
         order.insert(destination % len(order), order.pop(source))
         return apply(ops.Shuffle(tuple(order)), self)
 
-    def expand(self, axis: int) -> "Value":
+    def expand(self, axis: int) -> Value:
         """Add an axis of length 1."""
         order: list[Any] = list(range(len(self.shape)))
         order.insert(axis % (len(order) + 1), "x")
         return apply(ops.Shuffle(tuple(order)), self)
 
-    def broadcast(self, shape: Sequence[int]) -> "Value":
+    def broadcast(self, shape: Sequence[int]) -> Value:
         """Repeat up to a shape."""
         return self if self.shape == tuple(shape) else apply(ops.Broadcast(tuple(shape)), self)
 
-    def reshape(self, shape: Sequence[int]) -> "Value":
+    def reshape(self, shape: Sequence[int]) -> Value:
         """Give another shape."""
         return apply(ops.Reshape(tuple(shape)), self)
 

@@ -73,7 +73,7 @@ class Lowering(StableWalk[Value]):
         is_ragged = is_boxed(value) and hasattr(variable.type, "shape")
         return apply(Unbox(), value) if is_ragged else value
 
-    def plain(self, given: dict[Variable, Value]) -> "Lowering":
+    def plain(self, given: dict[Variable, Value]) -> Lowering:
         """Start a lowering that binds nothing."""
         return Lowering(given)
 

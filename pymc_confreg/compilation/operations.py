@@ -46,7 +46,7 @@ class Operation:
         """Say which axes of the inputs make ``axis`` row by row; None if its rows mix."""
         return None
 
-    def resized(self, axis: int, length: int) -> "Operation":
+    def resized(self, axis: int, length: int) -> Operation:
         """Return the operation that makes ``length`` rows along such an axis."""
         return self
 

@@ -75,7 +75,7 @@ class Reference(StableWalk[Any]):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return self.resolve(variable)
 
-    def plain(self, given: dict[Variable, Any]) -> "Reference":
+    def plain(self, given: dict[Variable, Any]) -> Reference:
         """Start an evaluation that reads nothing from the point."""
         return Reference(given=given, draw=self.draw)
 

@@ -89,7 +89,7 @@ class NotUnrollableError(Exception):
 class Symbol:
     """A scalar that the generated code will hold."""
 
-    def __init__(self, tape: "Tape", name: str) -> None:
+    def __init__(self, tape: Tape, name: str) -> None:
         self.tape, self.name = tape, name
 
     def __add__(self, other: Any) -> Any:

@@ -73,7 +73,7 @@ class Selection:
         """Take a loop or a running sum as having reached ``states`` after ``start`` steps."""
         self.patchworks[recurrence] = Run(recurrence, start, states)
 
-    def shares_noise(self, other: "Selection") -> bool:
+    def shares_noise(self, other: Selection) -> bool:
         """Tell whether any entry of noise was drawn both here and there."""
         for value in self._noise() & other._noise():
             mine, theirs = self.patchworks.get(value), other.patchworks.get(value)

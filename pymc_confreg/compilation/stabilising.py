@@ -69,11 +69,11 @@ class StableWalk[T](Walk[T]):
         self.sizes: dict[Variable, int] = {}
         self.constants: set[Variable] = set()
 
-    def plain(self, given: dict[Variable, T]) -> "StableWalk[T]":
+    def plain(self, given: dict[Variable, T]) -> StableWalk[T]:
         """Return a new walk of this kind, with nothing but ``given`` to stand in."""
         raise NotImplementedError
 
-    def branch(self, given: dict[Variable, T]) -> "StableWalk[T]":
+    def branch(self, given: dict[Variable, T]) -> StableWalk[T]:
         """Return a walk that goes on from all that this one has done, with more that is given."""
         other = self.plain(self.known | given)
         other.nodes = dict(self.nodes)

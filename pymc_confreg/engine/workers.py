@@ -19,7 +19,7 @@ from pymc_confreg.threads import keep_freed_memory, one_blas_thread
 type Timed = tuple[list[Any], float]
 
 # In a worker: the last few jobs that it was sent.
-_JOBS: dict[str, "Job"] = {}
+_JOBS: dict[str, Job] = {}
 
 
 class Task(Protocol):

@@ -215,7 +215,7 @@ class Growth:
     def __contains__(self, axis: Axis) -> bool:
         return axis in self.rows
 
-    def widened(self, more: Mapping[Axis, int]) -> "Growth":
+    def widened(self, more: Mapping[Axis, int]) -> Growth:
         """Let further axes grow."""
         return Growth(self.ties, {**self.given, **more})
 

@@ -55,7 +55,7 @@ def check_rule(series: Series, bound: BoundModel) -> None:
         return
     try:
         path = Reference(bound.values.point, draw=_pinned_draw)(definition)
-    except (EvaluationError, np.linalg.LinAlgError):
+    except EvaluationError, np.linalg.LinAlgError:
         return
     axis, length = series.axis, path.shape[series.axis]
     if length <= _HIDDEN_ROWS or not np.isfinite(path).all():

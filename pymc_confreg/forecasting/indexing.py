@@ -38,7 +38,7 @@ class Indexing:
     has_mask: bool = False
 
     @classmethod
-    def of(cls, node: Apply, ties: Ties) -> "Indexing":
+    def of(cls, node: Apply, ties: Ties) -> Indexing:
         """Lay out a node's key as NumPy does."""
         indexing, slices, places, depth = cls(), [], [], 0
         axes = axes_of(node.inputs[0])

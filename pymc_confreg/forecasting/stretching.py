@@ -62,7 +62,7 @@ class _WantsRowsError(Exception):
         self.rows = rows
 
 
-def stretched(bound: BoundModel, growth: Growth, horizon: Horizon) -> "Stretching":
+def stretched(bound: BoundModel, growth: Growth, horizon: Horizon) -> Stretching:
     """Build the longer model, and let grow whatever its indices and lags reach into."""
     for _ in range(_MOST_WIDENINGS):
         try:

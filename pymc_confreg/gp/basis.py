@@ -33,7 +33,7 @@ class Basis:
     @classmethod
     def of(
         cls, kind: int, x: Array, y: Array, noise_sd: float, trend: Array, most: int | None
-    ) -> "Basis":
+    ) -> Basis:
         """Condition a unit-amplitude GP on ``y`` at ``x`` (input, point). ``trend``'s rows have a flat prior."""
         n, n_trend = len(y), len(trend)
         candidates = x[:, :: 1 if most is None else max(1, n // 20_000)].copy()

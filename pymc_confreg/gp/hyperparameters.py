@@ -29,7 +29,7 @@ class Data(NamedTuple):
     y: Array
     trend: Array
 
-    def first(self, count: int | None = None) -> "Data":
+    def first(self, count: int | None = None) -> Data:
         """Take the first pairs, or all, as contiguous arrays."""
         return Data(self.kind, *(np.ascontiguousarray(array[..., :count]) for array in self[1:]))
 

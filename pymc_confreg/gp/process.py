@@ -133,7 +133,7 @@ class GaussianProcess:
     @classmethod
     def sampled(
         cls, x: Array, y: Array, posterior: xr.Dataset, assumptions: tuple[str, ...], **options: Any
-    ) -> "GaussianProcess":
+    ) -> GaussianProcess:
         """Make one whose hyperparameters are draws, shaped (chain, draw, output, ...)."""
         options |= {
             str(name): draws.median(["chain", "draw"]).values for name, draws in posterior.items()

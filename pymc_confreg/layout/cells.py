@@ -169,7 +169,7 @@ class Layout:
             [self.outputs[name].attrs.get("n_states", 0) for name in self.names]
         )
 
-    def has_cells_of(self, other: "Layout", name: str) -> bool:
+    def has_cells_of(self, other: Layout, name: str) -> bool:
         """Tell whether a variable has the same dims and labels, in the same order, in both."""
         if self.dims(name) != other.dims(name):
             return False
@@ -179,7 +179,7 @@ class Layout:
             for own, theirs, dim in pairs
         )
 
-    def select(self, names: Sequence[str], by: Sequence[str] | None = None) -> "Layout":
+    def select(self, names: Sequence[str], by: Sequence[str] | None = None) -> Layout:
         """Keep some variables. The name of a state makes a variable of it."""
         states = find_states(self.outputs, names)
         unknown = [name for name in names if name not in self.names and name not in states]

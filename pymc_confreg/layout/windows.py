@@ -107,7 +107,7 @@ def _targets(table: Table, target: Any) -> list[Hashable]:
 def _last_row(index: pd.Index, origin: Any) -> int:
     try:
         return int(np.max(np.arange(len(index))[index.get_loc(origin)]))
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise ConfregError(
             f"The origin {origin!r} is no label of the table, whose index runs from {index[0]} to "
             f"{index[-1]}. Make the times its index, and name the last fitted row."

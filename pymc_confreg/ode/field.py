@@ -182,7 +182,7 @@ class Field:
             stride //= 2
         return stride * (end - t0) / _SCANNED
 
-    def step(self, width: int, by_parameters: bool) -> "Step":
+    def step(self, width: int, by_parameters: bool) -> Step:
         """Make code that reads y, t and the parameters, and writes f, then its derivative by each y (and parameter)."""
         inputs = [self.y, *self.parameters] if by_parameters else [self.y]
         directions = [variable.type() for variable in inputs]

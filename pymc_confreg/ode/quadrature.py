@@ -32,7 +32,7 @@ class Mixture:
     components: list[tuple[Array, Array, Array]]
 
     @classmethod
-    def of(cls, weights: Array, means: Array, covariances: Array, keep: bool) -> "Mixture":
+    def of(cls, weights: Array, means: Array, covariances: Array, keep: bool) -> Mixture:
         """Pool components, which lie along the last axis."""
         shares = weights / weights.sum()
         mean = means[..., 0] + (means - means[..., :1]) @ shares
@@ -47,7 +47,7 @@ class Mixture:
             [(weights, means, covariances)] * keep,
         )
 
-    def __add__(self, other: "Mixture") -> "Mixture":
+    def __add__(self, other: Mixture) -> Mixture:
         share, gap = other.weight / (self.weight + other.weight), other.mean - self.mean
         model = self.model + share * (
             other.model - self.model + (1 - share) * gap[:, :, None] * gap[:, None]
@@ -63,7 +63,7 @@ class Mixture:
         """The sd, of both parts together."""
         return np.sqrt(np.diagonal(self.numerical + self.model, axis1=1, axis2=2).clip(min=0))
 
-    def relative(self, other: "Mixture") -> Array:
+    def relative(self, other: Mixture) -> Array:
         """Give the differences of another mixture's mean and sd, in units of this one's sd."""
         unit = np.maximum(self.sd, 1e-12 * np.abs(self.mean) + 1e-300)
         return np.stack([other.mean - self.mean, other.sd - self.sd]) / unit

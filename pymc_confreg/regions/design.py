@@ -34,7 +34,7 @@ class Design:
     side: str = "both"
 
     @classmethod
-    def clean(cls, values: Array, layout: Layout, delta: float, side: str = "both") -> "Design":
+    def clean(cls, values: Array, layout: Layout, delta: float, side: str = "both") -> Design:
         """Put the median in place of trajectories that broke or ran away, and charge them to ``delta``."""
         ordered = np.sort(values, axis=1)
         counts = np.maximum((~np.isnan(ordered)).sum(axis=1), 1)
@@ -83,7 +83,7 @@ class Design:
             center[cell] = states[counts.argmax()]
         return center
 
-    def halves(self) -> tuple["Design", "Design"]:
+    def halves(self) -> tuple[Design, Design]:
         """Split into one part to fit on and one to judge the fit."""
         first, second = (
             replace(self, values=np.ascontiguousarray(self.values[:, i::2])) for i in (0, 1)

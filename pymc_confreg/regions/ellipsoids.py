@@ -33,7 +33,7 @@ class Ellipsoids(Region):
         _distances(values, self.cells, self.center, self.whitening, scores)
         return scores
 
-    def at(self, threshold: Array) -> "Ellipsoids":
+    def at(self, threshold: Array) -> Ellipsoids:
         """Set the radius."""
         return replace(self, radius=threshold)
 

@@ -27,7 +27,7 @@ class FixedCells:
     margin: Array
 
     @classmethod
-    def find(cls, design: Design) -> "FixedCells | None":
+    def find(cls, design: Design) -> FixedCells | None:
         """Find the cells that never vary, if there are any. Whole numbers have no rounding."""
         layout = design.layout
         value = design.quantile(0.5)

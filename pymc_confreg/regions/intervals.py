@@ -36,7 +36,7 @@ class Intervals(Region):
     least: float = 0.0
 
     @classmethod
-    def between(cls, lower: Array, upper: Array, integer: Array) -> "Intervals":
+    def between(cls, lower: Array, upper: Array, integer: Array) -> Intervals:
         """Make a band with the given edges, which is its member at threshold 1."""
         has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
         low, high = np.where(has_lower, lower, 0), np.where(has_upper, upper, 0)
@@ -51,7 +51,7 @@ class Intervals(Region):
         return cls(*columns, -no_limit, no_limit, integer)  # type: ignore[call-arg, arg-type]
 
     @classmethod
-    def around(cls, design: Design, center: Array, below: Array, above: Array) -> "Intervals":
+    def around(cls, design: Design, center: Array, below: Array, above: Array) -> Intervals:
         """Make the family with these scales, and with the limits and sides of a design."""
         center, below, above = (
             np.array(a.reshape(len(a), -1), order="C") for a in (center, below, above)
@@ -95,7 +95,7 @@ class Intervals(Region):
         )
         return largest
 
-    def at(self, threshold: Array) -> "Intervals":
+    def at(self, threshold: Array) -> Intervals:
         """Grow the intervals to a threshold."""
         reach = np.maximum(threshold, self.least)[:, None] * ROUNDING
 

@@ -62,7 +62,7 @@ class Region(Protocol):
             count,
         )
 
-    def at(self, threshold: Array) -> "Region":
+    def at(self, threshold: Array) -> Region:
         """Return the member that holds every value whose score is at most its cell's threshold."""
         raise NotImplementedError
 

@@ -23,7 +23,7 @@ class StateSets(Region):
         _look_up(values, self.rarity, scores)
         return scores
 
-    def at(self, threshold: Array) -> "StateSets":
+    def at(self, threshold: Array) -> StateSets:
         """Set the threshold."""
         return replace(self, threshold=threshold)
 
@@ -123,7 +123,7 @@ class WithStates(Region):
             self.ratio * self.rest.scores(values[~self.is_state]),
         )
 
-    def at(self, threshold: Array) -> "WithStates":
+    def at(self, threshold: Array) -> WithStates:
         """Set both parts."""
         own = threshold[~self.is_state] / self.ratio * (1 + 1e-15)
         return replace(

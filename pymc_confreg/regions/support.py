@@ -20,7 +20,7 @@ class Support:
     high: Array
 
     @classmethod
-    def read(cls, layout: Layout, support: Any) -> "Support":
+    def read(cls, layout: Layout, support: Any) -> Support:
         """Read ``(low, high)``, a mapping of such pairs by variable, or None."""
         pairs = (
             support

@@ -45,7 +45,7 @@ class FittedRegion:
     def __repr__(self) -> str:
         return f"<Region {self.name!r} for {listing(self.layout.names)}>"
 
-    def on(self, layout: Layout) -> "FittedRegion":
+    def on(self, layout: Layout) -> FittedRegion:
         """Return this region for a simulator with the same cells."""
         for name in self.layout.names:
             if not self.layout.has_cells_of(layout, name):

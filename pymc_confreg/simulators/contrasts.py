@@ -36,7 +36,7 @@ class Contrast(Simulator):
 
     def sample(self, index: Array, rng: np.random.Generator) -> Block:
         """Make one difference for each draw."""
-        first, second = map(_derived, self.scenarios, self.joined.sample(index, rng))
+        first, second = map(_derived, self.scenarios, self.joined.sample(index, rng), strict=True)
         is_broken = ~(finite_paths(first) & finite_paths(second))
         differences = {}
         for name in map(str, self.outputs):

@@ -79,7 +79,7 @@ class Simulator(Protocol):
         """
         raise NotImplementedError
 
-    def pair(self, other: "Simulator") -> Pair:
+    def pair(self, other: Simulator) -> Pair:
         """Join this scenario to another, for a contrast. By default they share their noise."""
 
         def sample(index: Array, rng: np.random.Generator) -> tuple[Block, Block]:
