@@ -25,6 +25,20 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     return keep_on_disk(numba.njit(function, **settings), function)
 
 
+def subroutine(
+    function: Callable[..., Any] | None = None, allocates: bool = False, inline: bool = False
+) -> Any:
+    """Compile a function that only kernels call, and whose code is kept with theirs.
+
+    Unless it ``allocates``, it counts no references to its arrays, which takes longer than a small
+    function's own work. It must then not return an array to a caller that does.
+    """
+    if function is None:
+        return partial(subroutine, allocates=allocates, inline=inline)
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, error_model="numpy", _nrt=allocates, forceinline=inline, **wrappers)
+
+
 @contextlib.contextmanager
 def without_kernels() -> Iterator[None]:
     """Ask this thread to simulate with NumPy, for a job that is over before numba has loaded."""

@@ -54,7 +54,7 @@ class Batch:
             else numbers % len(self.pool)
         )
         with without_kernels() if self.is_brief else contextlib.nullcontext():
-            paths = self.simulator.sample(self.pool[turns], rng)
+            paths = self.simulator.narrowed(self.layout.sources).sample(self.pool[turns], rng)
         return checked_matrix(self.layout, paths, len(numbers))
 
 

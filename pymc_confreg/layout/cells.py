@@ -192,6 +192,11 @@ class Layout:
         return Layout(outputs, self.by if by is None else by, states)
 
     @property
+    def sources(self) -> list[str]:
+        """The simulator's variables that these cells are read from."""
+        return [self.states[name].variable if name in self.states else name for name in self.names]
+
+    @property
     def choices(self) -> list[str]:
         """The names of the variables and of their states."""
         return [*self.names, *state_names(self.outputs)]

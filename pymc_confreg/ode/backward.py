@@ -7,12 +7,14 @@ zero.
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
-from pymc_confreg.ode.forward import Record, Settings, copy, new_record, reflect, run_filter
+from pymc_confreg.arrays import Array, subroutine
+from pymc_confreg.ode.control import Control, instant
+from pymc_confreg.ode.extremes import widen_extremes
 from pymc_confreg.ode.lanes import WIDTH, full, get, put, sqrt, where_positive
+from pymc_confreg.ode.square_root import Record, reflect
 
 
-@kernel
+@subroutine
 def _output_rows(
     record: Record,
     k: int,
@@ -65,7 +67,7 @@ def _output_rows(
         put(base, a, total)
 
 
-@kernel
+@subroutine
 def _covariance(
     rows: Array,
     count: int,
@@ -96,8 +98,35 @@ def _covariance(
             put(result, (other, r), total)
 
 
-@kernel
-def _go_back(
+@subroutine
+def _add_noise(rows: Array, noise: Array, base: Array) -> None:
+    for a in range(len(base)):
+        total = full(0.0)
+        for j in range(noise.shape[1]):
+            total += get(rows, (a, j)) * get(noise, (0, j))
+        put(base, a, get(base, a) + total)
+
+
+@subroutine
+def _sampled_path(record: Record, k: int, noise: Array, end: Array, path: Array) -> None:
+    """Write a sample along step k as a polynomial in θ: Taylor's, and a last term to meet its end."""
+    n, m = record.root.shape[1:3]
+    d = n - m
+    for a in range(d):
+        weight, rest = full(1.0), get(end, a)
+        for power in range(n // d):
+            total = get(record.mean, (k, power * d + a))
+            for j in range(m):
+                total += get(record.root, (k, power * d + a, j)) * get(noise, (0, j))
+            put(path, (power, a), weight * total)
+            rest -= weight * total
+            weight *= get(record.span, (k, 1)) * (1 / (power + 1))
+        put(path, (n // d, a), rest)
+
+
+@subroutine(allocates=True)
+def go_back(
+    control: Control,
     record: Record,
     steps: int,
     scale: Array,
@@ -106,8 +135,12 @@ def _go_back(
     rng: np.random.Generator,
     values: Array,
     covariances: Array,
+    extremes: Array,
 ) -> None:
-    """Fill ``values`` (time, d, lane) with a sample; or, if there are ``covariances`` to fill, with the mean."""
+    """Fill ``values`` (time, d, lane) with a sample; or, if there are ``covariances`` to fill, with the mean.
+
+    Any ``extremes``, (lowest or highest, time, d, lane), are widened to hold its path up to each time.
+    """
     n, m = record.root.shape[1:3]
     d, is_sample = n - m, len(covariances) == 0
     width = m + len(series) * d
@@ -116,6 +149,7 @@ def _go_back(
     spread, result = np.zeros((m, m, WIDTH)), np.empty((m, m, WIDTH))
     theta, polynomials = np.zeros((1, WIDTH)), np.empty((series.shape[1], WIDTH))
     waiting, due = np.full(WIDTH, len(times) - 1), np.zeros(WIDTH, np.bool_)
+    path = np.empty((n // d + 1, d, WIDTH))
     for i in range(m):
         put(spread, (i, i), 1.0)
         for lane in range(WIDTH if is_sample else 0):
@@ -131,22 +165,28 @@ def _go_back(
                 )
         for i in range(n - 1, -1, -1):
             reflect(noise, 0, reflections, i)
+        if len(extremes):
+            put(theta, 0, 1.0)
+            _output_rows(record, k, series, theta, polynomials, rows, base)
+            _add_noise(rows, noise, base)
+            _sampled_path(record, k, noise, base, path)
+            for lane in range(WIDTH):
+                if span[1, lane] > 0:
+                    widen_extremes(control, path, span, times, waiting[lane] + 1, extremes, lane)
         while True:
             for lane in range(WIDTH):
+                begin = span[0, lane] + instant(control, span[0, lane])
                 due[lane] = (
-                    span[1, lane] > 0
-                    and waiting[lane] >= 0
-                    and times[waiting[lane]] > span[0, lane]
+                    span[1, lane] > 0 and waiting[lane] >= 0 and times[waiting[lane]] > begin
                 )
                 theta[0, lane] = (times[waiting[lane]] - span[0, lane]) / span[1, lane]
-            if not due.any():
+            n_due = 0
+            for lane in range(WIDTH):
+                n_due += due[lane]
+            if not n_due:
                 break
             _output_rows(record, k, series, theta, polynomials, rows, base)
-            for a in range(d):
-                total = full(0.0)
-                for j in range(width):
-                    total += get(rows, (a, j)) * get(noise, (0, j))
-                put(base, a, get(base, a) + total)
+            _add_noise(rows, noise, base)
             if not is_sample:
                 _covariance(rows, d, width, reflections, spread, scratch, result)
             for lane in range(WIDTH):
@@ -171,36 +211,3 @@ def _go_back(
                         (i, j),
                         where_positive(get(span, 1), get(result, (i, j)), get(spread, (i, j))),
                     )
-
-
-@kernel
-def solve_lanes(
-    field: int,
-    taylor: Array,
-    parameters: Array,
-    at_end: Array,
-    series: Array,
-    settings: Settings,
-    times: Array,
-    rng: np.random.Generator,
-    values: Array,
-    covariances: Array,
-) -> None:
-    """Solve tile after tile. Arrays are (tile, ..., lane); a solve that fails is NaN throughout."""
-    order, d = len(at_end) - 1, values.shape[2]
-    expected = 128 if settings.dt == 0 else int((settings.end - settings.t0) / settings.dt) + 2
-    record = new_record(expected, order, d)
-    for tile in range(len(taylor)):
-        while True:
-            steps, scale = run_filter(
-                field, taylor[tile], parameters[tile], at_end, settings, record
-            )
-            if steps >= 0:
-                break
-            record = new_record(min(4 * len(record.span), settings.max_steps), order, d)
-        for i in range(len(times)):
-            copy(taylor[tile, :d], values[tile, i])
-        _go_back(record, steps, scale, series, times, rng, values[tile], covariances[tile])
-        for lane in range(WIDTH):
-            if np.isnan(scale[lane]):
-                values[tile, :, :, lane] = np.nan

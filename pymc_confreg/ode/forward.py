@@ -1,318 +1,385 @@
-"""The ODE filter (EK0 and EK1), in square-root form, for eight solves in lock-step.
+"""The filter's forward pass over a tile of lanes: its steps, and its restarts at events."""
 
-The state x stacks the solution and its q derivatives: n = (q + 1) d values, with x = mean + root ·
-ξ for a standard normal ξ of m = n − d values. One step writes (residual, x without its first
-derivative) as a matrix times (ξ, ω), with ω the step's noise, and makes that matrix triangular by
-reflections. Its first d columns then give the update, and the next m the new root. The reflections
-are kept: the backward pass only has to undo them, so it inverts nothing, and neither pass needs a
-preconditioner.
-"""
-
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, subroutine
 from pymc_confreg.compilation.machine import call_step
-from pymc_confreg.ode.lanes import WIDTH, full, get, put, sqrt, where_positive
+from pymc_confreg.ode import square_root
+from pymc_confreg.ode.control import (
+    Control,
+    instant,
+    is_stuck,
+    is_sunk,
+    longest_step,
+    may_regrow,
+    next_step,
+    tolerance,
+    zero_small_negatives,
+)
+from pymc_confreg.ode.events import Watcher, chatters, first_exit, new_watcher, settle
+from pymc_confreg.ode.lanes import WIDTH, get, put
+from pymc_confreg.ode.schedule import Schedule, give, new_schedule, next_time, plan
+from pymc_confreg.ode.square_root import Record, copy
+
+# What the pass returns in place of a number of steps, if it has to be run again.
+NEEDS_ROOM, NEEDS_DEPTH = -1, -2
+# The rows of `Tile.lanes`: each lane's time, the step that it wants and the time that it tries for,
+# its controller's memory, how long a state has been sunk, its squared innovations, and three flags.
+TIME, WANTED, REACHED, MEMORY, TIME_SUNK, SURPRISE, IS_GOING, IS_CUT, IS_FRESH = range(9)
 
 
 class Settings(NamedTuple):
-    """``dt`` is 0 for adaptive steps; ``diffusion`` is 0 to calibrate it."""
+    """The filter's own choices. ``dt`` is 0 for adaptive steps; ``diffusion`` is 0 to calibrate it."""
 
-    t0: float
-    end: float
+    field: int
+    watch: int
     dt: float
-    rtol: float
-    atol: float
     diffusion: float
     is_ek1: bool
-    max_steps: int
-    max_step: float
 
 
-class Record(NamedTuple):
-    """What the backward pass needs of each step. ``span`` is (start, length); the length is 0 where rejected."""
+class Tile(NamedTuple):
+    """The state of eight solves. ``work`` is the field's, and ``outputs`` its rows of results.
 
-    span: Array
+    A fixed grid counts its steps from ``anchors``, (time, steps since). Each lane's schedule has a
+    row of the arrays in ``schedules``.
+    """
+
     mean: Array
     root: Array
-    noise_sd: Array
-    reflections: Array
-    innovation: Array
+    work: Array
+    outputs: Array
+    inflow: Array
+    peaks: Array
+    lanes: Array
+    anchors: Array
+    path: Array
+    watcher: Watcher
+    schedules: Schedule
 
 
-@kernel
-def new_record(steps: int, order: int, d: int) -> Record:
-    """Make room for some steps."""
-    n, m = (order + 1) * d, order * d
-    return Record(
-        np.empty((steps, 2, WIDTH)),
-        np.empty((steps, n, WIDTH)),
-        np.empty((steps, n, m, WIDTH)),
-        np.empty((steps, d, WIDTH)),
-        np.empty((steps, n, n + m, WIDTH)),
-        np.empty((steps, d, WIDTH)),
-    )
+@subroutine(inline=True)
+def _schedule(tile: Tile, lane: int) -> Schedule:
+    doses, times, events, running, position = tile.schedules
+    return Schedule(doses[lane], times[lane], events[lane], running[lane], position[lane])
 
 
-@kernel(inline="always")
-def reflect(row: Array, r: int, reflections: Array, i: int) -> None:
-    """Apply reflection i, whose vector v has |v|² = 2, to row r."""
-    along = full(0.0)
-    for j in range(i, reflections.shape[1]):
-        along += get(row, (r, j)) * get(reflections, (i, j))
-    for j in range(i, reflections.shape[1]):
-        put(row, (r, j), get(row, (r, j)) - along * get(reflections, (i, j)))
-
-
-@kernel
-def _triangulate(matrix: Array, diagonal: Array) -> None:
-    """Leave the lower factor below the diagonal and in ``diagonal``, and the reflections from the diagonal on."""
-    for i in range(len(matrix)):
-        squares = full(0.0)
-        for j in range(i, matrix.shape[1]):
-            squares += get(matrix, (i, j)) * get(matrix, (i, j))
-        first, norm = get(matrix, (i, i)), sqrt(squares)
-        signed = where_positive(first, norm, 0.0 - norm)
-        scale = where_positive(squares, 1.0 / sqrt(squares + signed * first), 0.0)
-        put(diagonal, i, 0.0 - signed)
-        put(matrix, (i, i), first + signed)
-        for j in range(i, matrix.shape[1]):
-            put(matrix, (i, j), get(matrix, (i, j)) * scale)
-        for r in range(i + 1, len(matrix)):
-            reflect(matrix, r, matrix, i)
-
-
-@kernel
-def _predict(
-    mean: Array, root: Array, powers: Array, d: int, predicted: Array, moved: Array
-) -> None:
-    """Extrapolate the mean and the root by Taylor's formula; ``powers`` holds hᵏ / k!."""
-    n, m = root.shape[:2]
-    for r in range(n):
-        total = get(mean, r)
-        for k in range(1, (n - 1 - r) // d + 1):
-            total += get(powers, k) * get(mean, r + k * d)
-        put(predicted, r, total)
-        for j in range(m):
-            put(moved, (r, j), get(root, (r, j)))
-        for k in range(1, (n - 1 - r) // d + 1):
-            weight = get(powers, k)
-            for j in range(m):
-                put(moved, (r, j), get(moved, (r, j)) + weight * get(root, (r + k * d, j)))
-
-
-@kernel
-def _stack(
-    moved: Array, jacobian: Array, at_end: Array, h: Array, noise_sd: Array, matrix: Array
-) -> None:
-    """Write the rows (residual, y, y″, ...) in terms of (ξ, ω). The residual is y′ − J y."""
-    (n, m), d, order = moved.shape[:2], len(noise_sd), len(at_end) - 1
-    reach = sqrt(get(h, 0))
-    for i in range(order, -1, -1):
-        for a in range(d):
-            r = (1 - i if i < 2 else i) * d + a
-            for j in range(m):
-                put(matrix, (r, j), get(moved, (i * d + a, j)))
-            for j in range(m, m + n):
-                put(matrix, (r, j), 0.0)
-            for term in range(order + 1 - i):
-                put(matrix, (r, m + term * d + a), at_end[i, term] * reach * get(noise_sd, a))
-        reach *= get(h, 0)
-    for a in range(d):
-        for b in range(d):
-            slope = get(jacobian, b * d + a)
-            for j in range(m):
-                put(matrix, (a, j), get(matrix, (a, j)) - slope * get(matrix, (d + b, j)))
-            for j in range(m + b, m + n, d):
-                put(matrix, (a, j), get(matrix, (a, j)) - slope * get(matrix, (d + b, j)))
-
-
-@kernel
-def _local_error(
-    matrix: Array,
-    predicted: Array,
-    rate: Array,
-    mean: Array,
+@subroutine(allocates=True)
+def new_tile(
     settings: Settings,
-    noise_sd: Array,
-    error: Array,
-) -> None:
-    """Find the squared error in units of the tolerance, and rescale this step's noise to explain its residual."""
-    n, d = len(matrix), len(noise_sd)
-    m, surprise, squared = n - d, full(0.0), full(0.0)
-    for a in range(d):
-        of_residual, of_y, residual = full(0.0), full(0.0), get(predicted, d + a) - get(rate, a)
-        for j in range(m, m + n):
-            of_residual += get(matrix, (a, j)) * get(matrix, (a, j))
-            of_y += get(matrix, (d + a, j)) * get(matrix, (d + a, j))
-        before, after = get(mean, a) * get(mean, a), get(predicted, a) * get(predicted, a)
-        tolerance = settings.atol + settings.rtol * sqrt(
-            where_positive(after - before, after, before)
-        )
-        surprise += residual * residual / of_residual
-        squared += residual * residual / of_residual * of_y / (tolerance * tolerance)
-    put(error, 0, squared * ((m / d) ** 2 / d))
-    scale = (
-        sqrt(surprise * (1 / d) + 1e-100)
-        if settings.diffusion == 0
-        else settings.diffusion**0.5 + full(0.0)
+    control: Control,
+    kinds: Array,
+    d: int,
+    taylor: Array,
+    given: Array,
+    doses: Array,
+) -> Tile:
+    """Start eight solves from their Taylor coefficients, parameters and doses (lane, dose, column)."""
+    n, room = len(taylor), len(new_schedule(doses[0], d).times)
+    n_modes = new_watcher(settings.watch, d, 0, kinds, 0).n_modes
+    n_inputs = d + 1 + n_modes + len(given)
+    work = np.zeros((n_inputs + d * (d + 2), WIDTH))
+    schedules = Schedule(
+        doses,
+        np.zeros((WIDTH, room)),
+        np.zeros((WIDTH, room), np.int64),
+        np.zeros((WIDTH, d), np.int64),
+        np.zeros((WIDTH, 1), np.int64),
     )
+    tile = Tile(
+        np.zeros((n, WIDTH)),
+        np.zeros((n, n - d, WIDTH)),
+        work,
+        work[n_inputs:],
+        np.zeros((d, WIDTH)),
+        np.zeros((d, WIDTH)),
+        np.zeros((IS_FRESH + 1, WIDTH)),
+        np.zeros((2, WIDTH)),
+        np.zeros((n // d, d)),
+        new_watcher(settings.watch, d, n_inputs, kinds, WIDTH),
+        schedules,
+    )
+    copy(taylor, tile.mean)
+    copy(given, work[d + 1 + n_modes : n_inputs])
+    put(tile.lanes, TIME, control.t0)
+    put(tile.anchors, 0, control.t0)
+    rows = np.arange(doses.shape[1])
+    for lane in range(WIDTH):
+        for i in range(len(given)):
+            tile.watcher.work[lane, d + 1 + n_modes + i] = given[i, lane]
+        tile.lanes[IS_GOING, lane] = control.end > control.t0
+        _plan_doses(tile, control, rows, lane)
+        _settle(tile, lane)
+        for r in range(n):
+            tile.lanes[IS_FRESH, lane] += not math.isfinite(taylor[r, lane])
+    return tile
+
+
+@subroutine(inline=True)
+def _fail(tile: Tile, lane: int) -> None:
+    tile.lanes[IS_GOING, lane], tile.lanes[SURPRISE, lane] = 0.0, math.nan
+
+
+@subroutine
+def _plan_doses(tile: Tile, control: Control, rows: Array, lane: int) -> None:
+    if not plan(_schedule(tile, lane), rows, control.t0 - instant(control, control.t0)):
+        _fail(tile, lane)
+        tile.schedules.times[lane, 0] = math.inf
+
+
+@subroutine
+def _settle(tile: Tile, lane: int) -> bool:
+    """Give a lane the modes of its present state, and tell whether any changed."""
+    watcher, d = tile.watcher, len(tile.peaks)
+    if not watcher.n_modes:
+        return False
     for a in range(d):
-        put(noise_sd, a, get(noise_sd, a) * scale)
-    for r in range(n):
-        for j in range(m, m + n):
-            put(matrix, (r, j), get(matrix, (r, j)) * scale)
+        watcher.work[lane, a] = tile.mean[a, lane]
+    watcher.work[lane, d] = tile.lanes[TIME, lane]
+    has_changed = settle(watcher, lane, watcher.samples[0], False)
+    for k in range(d + 1, d + 1 + watcher.n_modes):
+        tile.work[k, lane] = watcher.work[lane, k]
+    return has_changed
 
 
-@kernel
-def _update(
-    matrix: Array,
-    diagonal: Array,
+@subroutine
+def _meet_events(tile: Tile, control: Control, lane: int) -> None:
+    """Give the doses that are due and change the modes. Either makes the lane fresh."""
+    t, schedule = tile.lanes[TIME, lane], _schedule(tile, lane)
+    while next_time(schedule) <= t + instant(control, t):
+        give(schedule, tile.mean, tile.inflow, lane)
+        tile.lanes[IS_FRESH, lane] = 1.0
+    if _settle(tile, lane):
+        tile.lanes[IS_FRESH, lane] = 1.0
+        if chatters(tile.watcher, lane, t, control.t0):
+            _fail(tile, lane)
+
+
+@subroutine
+def _evaluate(tile: Tile, settings: Settings, rtol: float, states: Array, row: int) -> None:
+    """Evaluate the field at some states, and at the times in a row of ``lanes``."""
+    d = len(tile.peaks)
+    copy(states[:d], tile.work)
+    put(tile.work, d, get(tile.lanes, row))
+    call_step(settings.field, tile.work)
+    is_changed = False
+    for lane in range(WIDTH):
+        total = 0.0
+        for a in range(d):
+            total += tile.outputs[a, lane]
+        is_changed |= total != total and zero_small_negatives(tile.work, tile.peaks, lane, rtol)
+    if is_changed:
+        call_step(settings.field, tile.work)
+    for a in range(d):
+        put(tile.outputs, a, get(tile.outputs, a) + get(tile.inflow, a))
+
+
+@subroutine
+def _first_step(tile: Tile, control: Control, atol: Array, order: int, lane: int) -> float:
+    """Take a step over which the Taylor term of some order is not large beside the tolerance."""
+    h, d = 0.01 * (control.end - control.t0), len(atol)
+    for a in range(d):
+        tile.peaks[a, lane] = max(tile.peaks[a, lane], abs(tile.mean[a, lane]))
+        allowed = atol[a] + control.rtol * tile.peaks[a, lane]
+        own = 0.5 * (allowed / abs(tile.mean[order * d + a, lane])) ** (1 / (order + 1))
+        h = min(h, own)
+    t = tile.lanes[TIME, lane]
+    return max(h, 1e-12 * (control.end - control.t0), 100 * instant(control, t))
+
+
+@subroutine
+def _stop_at_exit(tile: Tile, control: Control, is_adaptive: bool, lane: int) -> None:
+    """Shorten a lane's step to where its prediction first passes a bound."""
+    t, d = tile.lanes[TIME, lane], len(tile.peaks)
+    h, weight = tile.lanes[REACHED, lane] - t, 1.0
+    for power in range(len(tile.path)):
+        for a in range(d):
+            tile.path[power, a] = weight * tile.mean[power * d + a, lane]
+        weight *= h / (power + 1)
+    share, is_switch = first_exit(tile.watcher, lane, tile.path, t, h)
+    if not is_switch:
+        if is_adaptive and share < 1:
+            tile.lanes[REACHED, lane], tile.lanes[IS_CUT, lane] = t + share * h, 0.0
+        return
+    tile.lanes[REACHED, lane], tile.lanes[IS_CUT, lane] = tile.watcher.work[lane, d], 1.0
+    if share * h <= instant(control, t) or share < 1e-13:
+        # Too near for a step, and the field may be undefined on the far side.
+        for a in range(d):
+            tile.mean[a, lane] = tile.watcher.work[lane, a]
+        tile.lanes[TIME, lane], tile.lanes[IS_FRESH, lane] = tile.lanes[REACHED, lane], 1.0
+
+
+@subroutine
+def _aim(tile: Tile, settings: Settings, control: Control, lane: int) -> None:
+    """Choose the time that a lane's next step tries for."""
+    t, dose_time = tile.lanes[TIME, lane], next_time(_schedule(tile, lane))
+    wanted = min(tile.lanes[WANTED, lane], longest_step(control))
+    reached, slack = t + wanted, 0.1 * wanted
+    if settings.dt:
+        reached = tile.anchors[0, lane] + (tile.anchors[1, lane] + 1) * settings.dt
+        slack = 1e-6 * settings.dt
+    stop = min(control.end, dose_time)
+    tile.lanes[REACHED, lane] = stop if stop - reached < slack else reached
+    tile.lanes[IS_CUT, lane] = dose_time < control.end and stop - reached < slack
+    if len(tile.watcher.kinds):
+        _stop_at_exit(tile, control, settings.dt == 0, lane)
+
+
+@subroutine
+def _prepare(tile: Tile, settings: Settings, control: Control, atol: Array, span: Array) -> None:
+    """Restart the lanes that are at an event, and give each its step; of length 0 for none."""
+    d, order = len(atol), len(tile.path) - 1
+    has_events = tile.watcher.n_modes > 0 or tile.schedules.times.shape[1] > 1
+    n_fresh = 0.0
+    for lane in range(WIDTH):
+        if has_events and tile.lanes[IS_GOING, lane]:
+            _meet_events(tile, control, lane)
+        n_fresh += tile.lanes[IS_FRESH, lane]
+    if n_fresh:
+        _evaluate(tile, settings, control.rtol, tile.mean, TIME)
+    for lane in range(WIDTH):
+        t = tile.lanes[TIME, lane]
+        if tile.lanes[IS_FRESH, lane]:
+            square_root.restart(tile.mean, tile.root, tile.outputs, d, settings.is_ek1, lane)
+            tile.lanes[WANTED, lane] = _first_step(tile, control, atol, min(order, 2), lane)
+            tile.anchors[0, lane], tile.anchors[1, lane] = t, 0.0
+            tile.lanes[IS_FRESH, lane], tile.lanes[MEMORY, lane] = 0.0, 0.0
+        if tile.lanes[IS_GOING, lane] and control.end - t <= instant(control, t):
+            tile.lanes[IS_GOING, lane] = 0.0
+        span[0, lane], span[1, lane] = t, 0.0
+        if tile.lanes[IS_GOING, lane]:
+            _aim(tile, settings, control, lane)
+            span[1, lane] = tile.lanes[REACHED, lane] - tile.lanes[TIME, lane]
+
+
+@subroutine
+def _set_scales(
+    tile: Tile,
+    settings: Settings,
+    control: Control,
+    atol: Array,
     predicted: Array,
-    rate: Array,
-    jacobian: Array,
-    span: Array,
-    innovation: Array,
-    mean: Array,
-    root: Array,
+    h: Array,
+    tolerances: Array,
+    noise_sd: Array,
 ) -> None:
-    """Condition on a zero residual, in the lanes whose step is accepted."""
-    n, d, accepted = len(root), len(innovation), get(span, 1)
-    for a in range(d):
-        total = get(rate, a) - get(predicted, d + a)
-        for b in range(a):
-            total -= get(matrix, (a, b)) * get(innovation, b)
-        put(innovation, a, total / get(diagonal, a))
-    for r in range(d, n):
-        target = r - d if r < 2 * d else r
-        total = get(predicted, target)
-        for b in range(d):
-            total += get(matrix, (r, b)) * get(innovation, b)
-        put(mean, target, where_positive(accepted, total, get(mean, target)))
-        for j in range(r - d + 1):
-            entry = get(matrix, (r, d + j)) if d + j < r else get(diagonal, r)
-            put(root, (target, j), where_positive(accepted, entry, get(root, (target, j))))
-    for a in range(d):
-        total = get(rate, a)
-        for b in range(d):
-            total += get(jacobian, b * d + a) * (get(mean, b) - get(predicted, b))
-        put(mean, d + a, where_positive(accepted, total, get(mean, d + a)))
-        for j in range(d):
-            total = full(0.0)
-            for b in range(j, d):
-                total += get(jacobian, b * d + a) * get(root, (b, j))
-            put(root, (d + a, j), where_positive(accepted, total, get(root, (d + a, j))))
+    """Give each state its tolerance, and its noise in proportion, so that units do not matter."""
+    d, order = len(atol), len(tile.path) - 1
+    for lane in range(WIDTH):
+        t, length = tile.lanes[TIME, lane], h[0, lane]
+        for a in range(0 if settings.dt else d):
+            size = max(abs(tile.mean[a, lane]), abs(predicted[a, lane]))
+            peak, slope = tile.peaks[a, lane], tile.outputs[d + a * d + a, lane]
+            tolerances[a, lane] = tolerance(control, atol[a], size, peak, t, length, slope)
+            size = max(size, length * abs(tile.outputs[a, lane]))
+            size += control.depth * peak + atol[a] / control.rtol
+            noise_sd[a, lane] = 1.0 if settings.diffusion else size
+        if settings.dt:
+            # A step that an event cuts short gets a full one's residual, to explain its rounding.
+            is_cut = tile.lanes[IS_CUT, lane] > 0
+            size = (settings.dt / length) ** (order - 0.5) if is_cut else 1.0
+            for a in range(d):
+                noise_sd[a, lane] = size
 
 
-@kernel(inline="always")
-def copy(source: Array, target: Array) -> None:
-    """Copy between contiguous arrays of lanes."""
-    rows, into = source.reshape(-1, WIDTH), target.reshape(-1, WIDTH)
-    for i in range(len(rows)):
-        put(into, i, get(rows, i))
+@subroutine
+def _judge(tile: Tile, error: Array, span: Array) -> None:
+    """Reject the steps whose squared error is too large, and choose the next lengths."""
+    for lane in range(WIDTH):
+        if span[1, lane] > 0:
+            ratio, memory = math.sqrt(error[0, lane]), tile.lanes[MEMORY, lane]
+            wanted, memory = next_step(span[1, lane], ratio, memory, len(tile.path))
+            tile.lanes[WANTED, lane], tile.lanes[MEMORY, lane] = wanted, memory
+            span[1, lane] *= ratio <= 1
 
 
-@kernel
-def _first_step(mean: Array, d: int, settings: Settings, lane: int) -> float:
-    """Take a step over which no Taylor term is large beside the tolerance."""
-    h, order = 0.01 * (settings.end - settings.t0), len(mean) // d - 1
-    for a in range(d):
-        top = abs(mean[order * d + a, lane])
-        h = min(
-            h,
-            0.5 * ((settings.atol + settings.rtol * abs(mean[a, lane])) / top) ** (1 / (order + 1)),
-        )
-    return max(h, 1e-9 * (settings.end - settings.t0))
+@subroutine
+def _advance(
+    tile: Tile, control: Control, atol: Array, record: Record, k: int, sunk: Array, scratch: Array
+) -> bool:
+    """Move the lanes whose step was accepted. Tell whether a sunk state may grow again."""
+    d, regrows = len(atol), False
+    for lane in range(WIDTH):
+        length, is_any_sunk = record.span[k, 1, lane], False
+        if not length > 0:
+            continue
+        tile.lanes[TIME, lane] = tile.lanes[REACHED, lane]
+        tile.lanes[IS_FRESH, lane] = tile.lanes[IS_CUT, lane]
+        tile.lanes[IS_GOING, lane] = tile.lanes[TIME, lane] < control.end
+        tile.anchors[1, lane] += 1
+        for a in range(d):
+            tile.lanes[SURPRISE, lane] += record.innovation[k, a, lane] ** 2
+            size = max(abs(tile.mean[a, lane]), abs(record.mean[k, a, lane]))
+            tile.peaks[a, lane] = max(tile.peaks[a, lane], size)
+            sunk[a] = is_sunk(control, atol[a], size, tile.peaks[a, lane])
+            is_any_sunk |= sunk[a]
+        stay = tile.lanes[TIME_SUNK, lane] + length if is_any_sunk else 0.0
+        tile.lanes[TIME_SUNK, lane] = stay
+        regrows |= is_any_sunk and may_regrow(tile.outputs[d:], lane, sunk, stay, scratch)
+    return regrows
 
 
-@kernel
+@subroutine
+def _count_going(tile: Tile, settings: Settings, control: Control, steps: int) -> int:
+    """Fail the lanes that cannot go on, and count the others."""
+    count = 0
+    for lane in range(WIDTH):
+        is_short = is_stuck(control, tile.lanes[TIME, lane], tile.lanes[WANTED, lane])
+        is_halted = is_short and settings.dt == 0 and not tile.lanes[IS_FRESH, lane]
+        is_spent = tile.lanes[IS_GOING, lane] > 0 and (is_halted or steps >= control.max_steps)
+        if is_spent or not tile.lanes[SURPRISE, lane] < math.inf:
+            _fail(tile, lane)
+        count += tile.lanes[IS_GOING, lane] > 0
+    return count
+
+
+@subroutine(allocates=True)
 def run_filter(
-    field: int, taylor: Array, parameters: Array, at_end: Array, settings: Settings, record: Record
-) -> tuple[int, Array]:
-    """Return the steps recorded (−1 if they do not fit), and each lane's sd factor (NaN if it failed)."""
-    order, n = len(at_end) - 1, len(taylor)
-    d = n // (order + 1)
-    n_in, duration = d + 1 + len(parameters), settings.end - settings.t0
-    work = np.zeros((n_in + d + d * d, WIDTH))
-    copy(parameters, work[d + 1 : n_in])
-    rate = work[n_in : n_in + d]
-    jacobian = work[n_in + d :] if settings.is_ek1 else np.zeros((d * d, WIDTH))
-    mean, root, moved = taylor.copy(), np.zeros((n, n - d, WIDTH)), np.empty((n, n - d, WIDTH))
-    predicted = np.empty((n, WIDTH))
-    diagonal = np.empty((n, WIDTH))
-    powers = np.ones((order + 1, WIDTH))
-    t, wanted, h = np.full(WIDTH, settings.t0), np.full(WIDTH, settings.dt), np.ones((1, WIDTH))
-    error = np.zeros((1, WIDTH))
-    previous = np.ones(WIDTH)
-    surprise = np.zeros(WIDTH)
-    going = np.full(WIDTH, duration > 0)
-    is_adaptive = settings.dt == 0
-    # Each state's noise is in proportion to its largest size so far, so that units do not matter.
-    is_scaled, largest = is_adaptive and settings.diffusion == 0, np.zeros((d, WIDTH))
-    for lane in range(WIDTH if is_adaptive else 0):
-        wanted[lane] = _first_step(mean, d, settings, lane)
+    tile: Tile, settings: Settings, control: Control, atol: Array, at_end: Array, record: Record
+) -> int:
+    """Return the number of steps recorded, or what a further run needs."""
+    mean, root = tile.mean, tile.root
+    d, n, order = len(atol), len(mean), len(at_end) - 1
+    rate = tile.outputs[:d]
+    jacobian = tile.outputs[d : d + d * d] if settings.is_ek1 else np.zeros((d * d, WIDTH))
+    moved, predicted = np.zeros((n, n - d, WIDTH)), np.zeros((n, WIDTH))
+    diagonal, powers = np.zeros((n, WIDTH)), np.zeros((order + 1, WIDTH))
+    h, error, tolerances = np.zeros((1, WIDTH)), np.zeros((1, WIDTH)), np.zeros((d, WIDTH))
+    sunk, scratch = np.zeros(d, np.int64), np.zeros((d, d))
+    put(powers, 0, 1.0)
+    for lane in range(WIDTH):
+        tile.lanes[WANTED, lane] = _first_step(tile, control, atol, order, lane)
     k = 0
-    while going.any():
+    while _count_going(tile, settings, control, k):
         if k == len(record.span):
-            return -1, surprise
-        span = record.span[k]
-        noise_sd = record.noise_sd[k]
-        matrix = record.reflections[k]
-        innovation = record.innovation[k]
+            return NEEDS_ROOM
+        span, noise_sd, matrix = record.span[k], record.noise_sd[k], record.reflections[k]
+        _prepare(tile, settings, control, atol, span)
         for lane in range(WIDTH):
-            wanted[lane] = min(wanted[lane], settings.max_step) if is_adaptive else settings.dt
-            reached = t[lane] + wanted[lane] if is_adaptive else settings.t0 + (k + 1) * settings.dt
-            reached = (
-                settings.end
-                if settings.end - reached < (0.1 if is_adaptive else 1e-6) * wanted[lane]
-                else reached
-            )
-            work[d, lane], h[0, lane] = reached, reached - t[lane] if going[lane] else duration
-            span[0, lane], span[1, lane] = t[lane], h[0, lane] * going[lane]
+            h[0, lane] = span[1, lane] if span[1, lane] > 0 else control.end - control.t0
         for i in range(1, order + 1):
             put(powers, i, get(powers, i - 1) * get(h, 0) * (1 / i))
         copy(mean, record.mean[k])
-        copy(root, record.root[k])
-        _predict(mean, root, powers, d, predicted, moved)
-        for a in range(d):
-            put(work, a, get(predicted, a))
-            size = sqrt(get(predicted, a) * get(predicted, a))
-            size = where_positive(size - get(largest, a), size, get(largest, a))
-            put(noise_sd, a, size + settings.atol / settings.rtol if is_scaled else full(1.0))
-        call_step(field, work)
-        _stack(moved, jacobian, at_end, h, noise_sd, matrix)
-        if is_adaptive:
-            _local_error(matrix, predicted, rate, mean, settings, noise_sd, error)
-        for lane in range(WIDTH):
-            if going[lane] and is_adaptive:
-                ratio = np.sqrt(error[0, lane]) + 1e-10 if error[0, lane] < np.inf else 1e10
-                # Across a jump in f no step is short enough for the tolerance, so very short ones
-                # get slack.
-                ratio *= 1e-4 if h[0, lane] < 1e-11 * duration else 1.0
-                if ratio <= 1:
-                    growth = (previous[lane] ** 0.4 / ratio**0.7) ** (1 / (order + 1))
-                    previous[lane] = max(ratio, 1e-4)
-                else:
-                    growth, span[1, lane] = ratio ** (-1 / (order + 1)), 0.0
-                wanted[lane] = h[0, lane] * min(5.0, max(0.1, 0.9 * growth))
-        _triangulate(matrix, diagonal)
-        _update(matrix, diagonal, predicted, rate, jacobian, span, innovation, mean, root)
+        for r in range(n):
+            for j in range(n - d):
+                put(record.root, (k, r, j), get(root, (r, j)))
+        square_root.predict(mean, root, powers, d, predicted, moved)
+        _evaluate(tile, settings, control.rtol, predicted, REACHED)
+        _set_scales(tile, settings, control, atol, predicted, h, tolerances, noise_sd)
+        square_root.stack(moved, jacobian, at_end, h, noise_sd, matrix)
+        if settings.dt == 0:
+            diffusion = settings.diffusion
+            square_root.local_error(matrix, predicted, rate, tolerances, diffusion, noise_sd, error)
+            _judge(tile, error, span)
+        square_root.triangulate(matrix, diagonal)
+        innovation = record.innovation[k]
+        square_root.update(
+            matrix, diagonal, predicted, rate, jacobian, span, innovation, mean, root
+        )
+        if _advance(tile, control, atol, record, k, sunk, scratch) and settings.dt == 0:
+            return NEEDS_DEPTH
         k += 1
-        for lane in range(WIDTH):
-            if span[1, lane] > 0:
-                t[lane], going[lane] = work[d, lane], work[d, lane] < settings.end
-                for a in range(d):
-                    surprise[lane] += innovation[a, lane] ** 2
-                    largest[a, lane] = max(largest[a, lane], abs(mean[a, lane]))
-            is_stuck = wanted[lane] < 1e-14 * max(duration, abs(t[lane])) or k >= settings.max_steps
-            if not surprise[lane] < np.inf or (going[lane] and is_stuck):
-                going[lane], surprise[lane] = False, np.nan
-    if is_adaptive:
-        return k, 1 + 0 * surprise
-    # On a fixed grid one diffusion serves all steps, and its maximum-likelihood value just rescales
-    # the sds.
-    return k, np.sqrt(
-        surprise / max(k * d, 1) if settings.diffusion == 0 else settings.diffusion + 0 * surprise
-    )
+    return k

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -23,7 +22,8 @@ from pymc_confreg.compilation.graph import (
 )
 from pymc_confreg.compilation.noise import Draw, normal
 from pymc_confreg.layout.cells import output
-from pymc_confreg.ode.problem import Problem
+from pymc_confreg.ode.filtering import Filter
+from pymc_confreg.ode.uncertain import Uncertain
 from pymc_confreg.simulators.compiled import Parameter, UserCode
 from pymc_confreg.simulators.protocol import Simulator
 
@@ -54,7 +54,7 @@ class Nodes(Simulator):
 
     block_size = 128
 
-    def __init__(self, problem: Problem, coords: Mapping[str, Any] | None) -> None:
+    def __init__(self, problem: Uncertain, checked: Filter) -> None:
         graph = ancestors(problem.inputs)
         draws = [value for value in graph if isinstance(value.operation, Draw)]
         normals = {
@@ -70,10 +70,10 @@ class Nodes(Simulator):
         self.program = Program(
             [*normals.values(), *parameters], substitute(problem.inputs, normals)
         )
-        self.filter = problem.filter
-        labels, shape = problem.labels(coords), (len(problem.times), problem.d)
+        self.filter = checked
+        labels, shape = dict(problem.labels), (len(checked.times), checked.problem.task.d)
         labels["other_state"] = labels["state"]
-        covariance = output((*shape, problem.d), ["time", "state", "other_state"], labels)
+        covariance = output((*shape, shape[1]), ["time", "state", "other_state"], labels)
         self.outputs = xr.Dataset(
             {"mean": output(shape, ["time", "state"], labels), "cov": covariance}
         )

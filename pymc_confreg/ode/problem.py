@@ -1,161 +1,129 @@
-"""An initial value problem with uncertain inputs, and the filter as an operation on lanes."""
+"""An initial value problem as both solvers take it, and what is said when a solve of it fails."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_confreg.arrays import Array
-from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.graph import Value
-from pymc_confreg.coupling import unshared
-from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count
-from pymc_confreg.layout.cells import check_cells
-from pymc_confreg.ode.backward import solve_lanes
-from pymc_confreg.ode.field import Field, Step, packed, read_times
-from pymc_confreg.ode.forward import Settings
-from pymc_confreg.ode.lanes import WIDTH
-from pymc_confreg.ode.prior import noise_tables
-from pymc_confreg.simulators.compiled import UserCode, as_tensor
-from pymc_confreg.simulators.function import Parameters
+from pymc_confreg.arrays import Array, as_floats
+from pymc_confreg.errors import ConfregError
+from pymc_confreg.ode import linking
+from pymc_confreg.ode.code import Code, size_of
+from pymc_confreg.ode.control import NEGLIGIBLE, Control, Failure
+from pymc_confreg.ode.field import Field
+from pymc_confreg.ode.population import Task
+from pymc_confreg.ode.reading import check_positive
 
 MAX_STEPS = 100_000
-# The backward pass needs every step; each thread keeps this much at most.
-_RECORD_BYTES = 2e9
+# By default a state is followed down to this share of its peak.
+_DEPTH = 1e-12
+# Where the rates change smoothly with time, a last guard against what no rule foresees.
+_FEWEST_FORCED_STEPS = 256
+# A solve that checks another is this much finer, as far as rounding allows.
+_FINER, _FINEST_RTOL = 1e-3, 1e-12
+
+_CAUSES = {
+    Failure.NOT_FINITE: (
+        "the solution blows up, or f is NaN there. Check f for a division by 0, or a root or "
+        "logarithm of a state that is not positive"
+    ),
+    Failure.TOO_MANY_STEPS: (
+        "it needs too many steps. Raise max_steps or rtol, shorten the time, or pass atol if a "
+        "state is mere rounding error"
+    ),
+    Failure.CHATTERS: (
+        "the state is caught on a switch in f that pushes it back from both sides, so there is no "
+        "next event to locate. Smooth that switch, as with y / (y + small) for y > 0"
+    ),
+    Failure.BAD_DOSE: "a dose is before t0, is not finite, or has a negative duration",
+    Failure.BAD_TIMES: "a time is before t0, or is not finite",
+}
 
 
-def check_positive(**numbers: Any) -> None:
-    """Refuse a step, tolerance or diffusion that is given but is no positive number."""
-    for name, number in numbers.items():
-        if number is not None and not (isinstance(number, Real) and 0 < float(number) < math.inf):
-            raise ConfregError(f"{name} must be a positive number; got {number!r}.")
+def describe_failure(report: Array) -> str:
+    """Say when and why a solve stopped."""
+    return f"at t = {report[1]:.6g}: {_CAUSES[Failure(int(report[0]))]}."
 
 
-@dataclass(frozen=True)
-class Solver:
-    """A user's choices for the filter, as :func:`pymc_confreg.from_ode` describes them."""
+class Solutions(NamedTuple):
+    """``values`` is (solve, row, state, column). See :func:`population.solve_rows`."""
 
-    order: int
-    dt: float | None
-    max_step: float | None
-    rtol: float
-    atol: float
-    method: str
-    diffusion: float | None
-
-    def __post_init__(self) -> None:
-        check_positive(
-            dt=self.dt,
-            max_step=self.max_step,
-            rtol=self.rtol,
-            atol=self.atol,
-            diffusion=self.diffusion,
-        )
-        check_choice("method", self.method, ("ek1", "ek0"))
-        if check_count("order", self.order) > 5:
-            raise ConfregError(f"order may be 1 to 5; got {self.order}.")
-
-    def settings(self, d: int, t0: float, end: float, longest_step: float) -> Settings:
-        """Return what the kernels need, if the steps of a problem with ``d`` states fit in memory."""
-        n = (self.order + 1) * d
-        most = min(MAX_STEPS, int(_RECORD_BYTES / (3 * n * n * WIDTH * 8)))
-        if (self.dt and (end - t0) / self.dt > most) or most < 50:
-            raise LimitError(
-                f"With {d} states at order {self.order}, the filter takes up to {most:,} steps. "
-                "Use a larger dt, a lower order, or dt=None for steps that adapt."
-            )
-        numbers = (t0, end, self.dt or 0, self.rtol, self.atol, self.diffusion or 0)
-        return Settings(*map(float, numbers), self.method == "ek1", most, longest_step)  # type: ignore[call-arg, arg-type]
+    values: Array
+    reports: Array
+    dose_columns: Array
 
 
-@dataclass
-class Filter(ops.Operation):
-    """From Taylor coefficients and parameters to a joint sample of the solution."""
-
-    step: Step
-    settings: Settings
-    order: int
-    times: Array
-    random = True
-
-    def __call__(
-        self, rng: np.random.Generator, lanes: int, taylor: Array, parameters: Array
-    ) -> Array:
-        """Draw a sample, (time, state, lane)."""
-        return self._solve(unshared(rng), lanes, taylor, parameters, n_covariances=0)[0]
-
-    def moments(self, lanes: int, taylor: Array, parameters: Array) -> list[Array]:
-        """Return the smoother's mean, and its covariance (time, state, state, lane)."""
-        return self._solve(np.random.default_rng(0), lanes, taylor, parameters, len(self.times))
-
-    def _solve(
-        self,
-        rng: np.random.Generator,
-        lanes: int,
-        taylor: Array,
-        parameters: Array,
-        n_covariances: int,
-    ) -> list[Array]:
-        d, tiles = taylor.shape[1], math.ceil(lanes / WIDTH)
-        index = np.minimum(np.arange(tiles * WIDTH), lanes - 1).reshape(tiles, WIDTH)
-        inputs = (taylor.reshape(-1, taylor.shape[-1]), parameters)
-        tiled = [
-            np.array(np.moveaxis(ops.spread(x, lanes)[:, index], 1, 0), float, order="C")
-            for x in inputs
-        ]
-        results = (
-            np.empty((tiles, len(self.times), d, WIDTH)),
-            np.zeros((tiles, n_covariances, d, d, WIDTH)),
-        )
-        solve_lanes(
-            self.step.c_function.address,
-            *tiled,
-            *noise_tables(self.order),
-            self.settings,
-            self.times,
-            rng,
-            *results,
-        )
-        return [
-            np.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], tiles * WIDTH)[..., :lanes]
-            for x in results
-        ]
-
-
+@dataclass(frozen=True, eq=False)
 class Problem:
-    """Lowers a problem to the filter's inputs. ``p`` has the entries of ``params`` and of the posterior."""
+    """A field as code, with its events, and the accuracy that is asked for. It pickles.
 
-    def __init__(
-        self,
-        code: UserCode,
-        f: Callable[..., Any],
-        y0: Any,
-        times: Any,
-        t0: float | None,
-        params: Mapping[str, Any] | None,
-        solver: Solver,
-    ) -> None:
-        self.times, t0 = read_times(times, t0)
-        given, order = dict(params or {}), int(solver.order)
-        names = [*given, *(name for name in code.p if name not in given)]
-        self.p = Parameters(
-            names,
-            lambda name: as_tensor(given[name]) if name in given else code.p[name],
-            "params or the trace",
-        )
-        start = code.lower(as_tensor(y0(self.p) if callable(y0) else y0))
-        field = Field(f, start.shape, names, lambda name: code.lower(self.p[name]).shape)
-        self.d = field.d
-        check_cells(len(self.times) * self.d)
-        parameters = [code.lower(self.p[name]) for name in field.names]
-        longest = field.longest_step(solver.max_step, start, parameters, t0, self.times[-1])
-        settings = solver.settings(self.d, t0, self.times[-1], longest)
-        self.filter = Filter(field.step(WIDTH, by_parameters=False), settings, order, self.times)
-        self.inputs: list[Value] = [field.taylor(start, t0, parameters, order), packed(parameters)]
+    Attributes
+    ----------
+    codes : tuple
+        For the rates; the watched quantities, if any; and the switches' slopes, if needed.
+    atol : ndarray
+        The absolute tolerance of each state.
+    """
 
-    def labels(self, coords: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Label the times and states."""
-        return {"time": self.times, "state": range(self.d), **(coords or {})}
+    codes: tuple[Code, Code | None, Code | None]
+    kinds: Array
+    task: Task
+    control: Control
+    atol: Array
+
+    @classmethod
+    def of(
+        cls,
+        field: Field,
+        span: tuple[float, float],
+        rtol: float,
+        atol: Any,
+        max_step: float | None,
+        max_steps: int = MAX_STEPS,
+        has_gradient: bool = False,
+    ) -> Problem:
+        """Generate a field's code, and check the user's tolerances."""
+        check_positive(rtol=rtol, max_step=max_step)
+        is_guarded = field.is_forced and max_step is None
+        limits = (max_step or math.inf, _FEWEST_FORCED_STEPS if is_guarded else 1, max_steps)
+        control = Control(*map(float, (*span, rtol, _DEPTH if atol is None else 0, *limits)))
+        slopes = field.switch_code() if has_gradient else None
+        codes = (field.rate_code(1), field.watch_code(), slopes)
+        task = Task(field.d, size_of(field.fitted), 0, 0, 0, 1, 0)
+        return cls(codes, field.kinds, task, control, _read_atol(atol, field.d))
+
+    @property
+    def addresses(self) -> tuple[int, ...]:
+        """Of the solver and the codes. The rates' stands in for one that is never called."""
+        codes = [code or self.codes[0] for code in self.codes]
+        return (linking.solver().address, *(code.address for code in codes))
+
+    def without_gradient(self) -> Problem:
+        """Ask for the solution alone."""
+        return replace(self, task=self.task._replace(by_start=0, by_parameters=0, by_doses=0))
+
+    def finer(self, factor: float = _FINER) -> Problem:
+        """Ask for more accuracy, with tolerances that follow each state's own size."""
+        rtol = max(factor * min(self.control.rtol, 1e-6), _FINEST_RTOL)
+        control = self.control._replace(rtol=rtol, depth=_DEPTH, max_steps=10.0 * MAX_STEPS)
+        atol = np.full(self.task.d, NEGLIGIBLE) if self.control.depth else factor * self.atol
+        return replace(self, control=control, atol=atol)
+
+    def solve(self, given: Array, times: Array, subjects: Array, doses: Array) -> Solutions:
+        """Solve by Runge–Kutta, once for each entry along the first axis of ``given``."""
+        inputs = [
+            np.array(np.broadcast_to(array, (len(given), *array.shape[1:])), float, order="C")
+            for array in (given, times, subjects, doses)
+        ]
+        settings = (self.task, self.control, self.kinds.copy(), self.atol.copy())
+        return Solutions(*linking.solve_each(self.addresses, *settings, *inputs))
+
+
+def _read_atol(atol: Any, d: int) -> Array:
+    if atol is None:
+        return np.full(d, NEGLIGIBLE)
+    is_numeric = np.asarray(atol).dtype.kind in "iuf" and np.shape(atol) in ((), (d,))
+    if not (is_numeric and np.all((as_floats(atol) > 0) & np.isfinite(atol))):
+        raise ConfregError(f"atol must be a positive number, or one for each state; got {atol!r}.")
+    return np.full(d, as_floats(atol))

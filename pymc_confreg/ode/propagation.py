@@ -4,7 +4,7 @@ The filter solves at each node of a quadrature rule. The result is the mixture o
 the mean of their covariances is the numerical part, and the covariance of their means the model's.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ import xarray as xr
 
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ModelError, check_choice, check_count
+from pymc_confreg.ode.filtering import Method
 from pymc_confreg.ode.nodes import ByInversion, Nodes
-from pymc_confreg.ode.problem import Problem, Solver, check_positive
 from pymc_confreg.ode.quadrature import Mixture, Quadrature, check_nodes
+from pymc_confreg.ode.reading import check_positive
+from pymc_confreg.ode.uncertain import Statement, Uncertain
+from pymc_confreg.ode.verifying import verify
 from pymc_confreg.seeds import read_seed
 from pymc_confreg.trace import read_trace
 
@@ -27,6 +30,8 @@ def propagate(
     y0: Any,
     times: Any,
     params: Mapping[str, Any] | None = None,
+    doses: Any = None,
+    states: Sequence[str] | None = None,
     idata: Any = None,
     t0: float | None = None,
     rule: str = "auto",
@@ -37,7 +42,7 @@ def propagate(
     dt: float | None = None,
     max_step: float | None = None,
     rtol: float = 1e-6,
-    atol: float = 1e-9,
+    atol: Any = None,
     method: str = "ek1",
     diffusion: float | None = None,
     coords: Mapping[str, Any] | None = None,
@@ -50,7 +55,7 @@ def propagate(
 
     Parameters
     ----------
-    f, y0, times, params, idata, t0
+    f, y0, times, params, doses, states, idata, t0
         As for :func:`pymc_confreg.from_ode`. Distributions may be correlated, or built from one
         another.
     rule : {"auto", "cubature", "gauss-hermite", "sobol", "draws"}
@@ -73,7 +78,9 @@ def propagate(
     Dataset
         ``mean`` and ``sd`` (time, state); ``cov``, and its parts ``cov_numerical`` and
         ``cov_model`` (time, state, other_state). Its attrs give the ``rule``, ``n_nodes`` and
-        ``error_estimate``, NaN if the rule has none.
+        ``error_estimate``, NaN if the rule has none. ``solver_error`` is the filter's largest
+        difference from a finer solve at a few draws, as a share of a state's peak, and
+        ``solver_error_is_covered`` is 0 if the filter's own error bars miss it.
 
     Examples
     --------
@@ -84,11 +91,13 @@ def propagate(
     check_choice("rule", rule, _RULES)
     check_positive(tolerance=tolerance)
     check_nodes(0 if n_nodes is None else (n_nodes := check_count("n_nodes", n_nodes)))
-    code = ByInversion(read_trace(idata).posterior)
-    problem = Problem(
-        code, f, y0, times, t0, params, Solver(order, dt, max_step, rtol, atol, method, diffusion)
+    trace = read_trace(idata)
+    stated = Statement(f, y0, times, t0, params, doses, states, coords, rtol, atol, max_step)
+    uncertain = Uncertain(
+        ByInversion(trace.posterior), stated, Method(order, dt, method, diffusion)
     )
-    nodes = Nodes(problem, coords)
+    verdict = verify(uncertain, trace.n_draws)
+    nodes = Nodes(uncertain, verdict.filter)
     quadrature = Quadrature(
         nodes, Runner(cores, executor, progressbar), read_seed(random_seed), components
     )
@@ -100,7 +109,11 @@ def propagate(
             "cr.from_ode, which counts such solves as outside."
         )
     return _labelled(mixture, nodes.outputs).assign_attrs(
-        rule=rule, n_nodes=mixture.count, error_estimate=error
+        rule=rule,
+        n_nodes=mixture.count,
+        error_estimate=error,
+        solver_error=verdict.error,
+        solver_error_is_covered=int(not verdict.fault),
     )
 
 

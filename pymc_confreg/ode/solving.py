@@ -1,145 +1,29 @@
 """A differentiable ODE solve for use inside a PyMC model."""
 
-import functools
-import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, grad_not_implemented
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.op import Op
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.type import TensorType
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.caching import source_version
-from pymc_confreg.compilation import operations as ops
-from pymc_confreg.compilation.backend import numba_njit, register_funcify_and_cache_key
-from pymc_confreg.compilation.graph import Value, apply, constant, required
 from pymc_confreg.compilation.lowering import Lowering
-from pymc_confreg.compilation.rules.registry import lower_operation
-from pymc_confreg.compilation.scalar import define, jit
-from pymc_confreg.errors import LimitError, ModelError, check_count
-from pymc_confreg.forecasting.growth import Axis, Ties, connect
-from pymc_confreg.ode import runge_kutta
-from pymc_confreg.ode.field import Field, Step, read_times
-from pymc_confreg.ode.problem import MAX_STEPS, check_positive
+from pymc_confreg.compilation.reference import Reference
+from pymc_confreg.errors import ConfregError, LimitError, check_count, listing
+from pymc_confreg.ode import reading
+from pymc_confreg.ode.code import flat, size_of
+from pymc_confreg.ode.field import Field
+from pymc_confreg.ode.operation import Solve
+from pymc_confreg.ode.population import DOSE_INPUTS
+from pymc_confreg.ode.problem import MAX_STEPS, Problem
+from pymc_confreg.ode.schedule import TIME
+from pymc_confreg.ode.starting import try_start
 from pymc_confreg.simulators.compiled import as_tensor
-
-_ENTRY = """def solve(y0, parameters, t0, times, rtol, atol, max_steps, max_step):
-    return inner(y0, parameters, t0, times, rtol, atol, max_steps, max_step)"""
-
-
-@functools.lru_cache(maxsize=64)
-def _compiled(step: str | Step, d: int, n_parameters: int, with_gradient: bool) -> Any:
-    """Compile the solver of a field, given as its source if it has one: only then can it be kept on disk."""
-    field = define(step, key=None) if isinstance(step, str) else step.function
-    inner = runge_kutta.solver(field, d, n_parameters, (d + n_parameters) * with_gradient)
-    key = (
-        f"{step} {d} {n_parameters} {with_gradient} {source_version(__name__)}"
-        if isinstance(step, str)
-        else None
-    )
-    return jit(define(_ENTRY, key, inner=inner), cache=key is not None)
-
-
-class Solve(Op):
-    """From y0, the parameters and the times to the solution and its sensitivities, (time, column, state)."""
-
-    def __init__(
-        self,
-        step: Step,
-        d: int,
-        n_parameters: int,
-        t0: float,
-        limits: tuple[float, float, int, float],
-    ) -> None:
-        self.step = step
-        self.d = d
-        self.n_parameters = n_parameters
-        self.t0 = t0
-        self.limits = limits
-        self.step_error = limits[0]
-
-    def __str__(self) -> str:
-        return "ODESolve"
-
-    def compiled(self, with_gradient: bool) -> Any:
-        """Return the solver."""
-        return _compiled(self.step.source or self.step, self.d, self.n_parameters, with_gradient)
-
-    def make_node(self, y0: Variable, parameters: Variable, times: Variable) -> Apply:
-        """Give the solution, and its derivatives by y0 and the parameters."""
-        shapes = [
-            (times.type.shape[0], *columns, self.d)
-            for columns in ((), (self.d + self.n_parameters,))
-        ]
-        return Apply(
-            self,
-            [y0, parameters, times],
-            [pt.tensor(dtype="float64", shape=shape) for shape in shapes],
-        )
-
-    def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
-        """Solve."""
-        y0, parameters, times = map(np.array, inputs)
-        both = self.compiled(True)(y0, parameters, self.t0, times, *self.limits)
-        outputs[0][0], outputs[1][0] = both[:, 0].copy(), both[:, 1:].copy()
-
-    def pullback(
-        self, inputs: list[Variable], outputs: list[Variable], cotangents: list[Variable]
-    ) -> list[Variable]:
-        """Weigh the sensitivities."""
-        if not isinstance(cotangents[1].type, DisconnectedType):
-            raise NotImplementedError("cr.ode.solve has first derivatives only.")
-        gradient = (cotangents[0][:, None] * outputs[1]).sum(axis=(0, 2))
-        return [gradient[: self.d], gradient[self.d :], grad_not_implemented(self, 2, inputs[2])]
-
-
-@register_funcify_and_cache_key(Solve)
-def _numba_solve(op: Solve, **_: Any) -> tuple[Any, str | None]:
-    run, t0, (rtol, atol, max_steps, max_step) = op.compiled(True), op.t0, op.limits
-
-    @numba_njit
-    def solve(y0: Array, parameters: Array, times: Array) -> tuple[Array, Array]:
-        both = run(y0.copy(), parameters.copy(), t0, times.copy(), rtol, atol, max_steps, max_step)
-        return both[:, 0].copy(), both[:, 1:].copy()
-
-    described = (
-        f"{op.step.source} {op.d} {op.n_parameters} {t0} {op.limits} {source_version(__name__)}"
-    )
-    return solve, op.step.source and hashlib.sha256(described.encode()).hexdigest()
-
-
-@dataclass
-class _Solutions(ops.Operation):
-    op: Solve
-
-    def __call__(self, y0: Array, parameters: Array, times: Array) -> Array:
-        op, lanes, run = self.op, ops.widest([y0, parameters, times]), self.op.compiled(False)
-        y0, parameters, times = (
-            np.array(ops.spread(x, lanes).T, float, order="C") for x in (y0, parameters, times)
-        )
-        read_times(times[0], op.t0)
-        solutions = [
-            run(y0[i], parameters[i], op.t0, times[i], *op.limits)[:, 0] for i in range(lanes)
-        ]
-        return np.moveaxis(np.array(solutions), 0, -1)
-
-
-@lower_operation.register
-def _lower(op: Solve, node: Apply, *inputs: Value) -> list[Value]:
-    return [required(apply(_Solutions(op), *inputs)), constant(np.nan)]
-
-
-@connect.register
-def _along_its_times(op: Solve, node: Apply, ties: Ties) -> None:
-    time = Axis(node.outputs[0])
-    ties.tie(time, Axis(node.inputs[2]))
-    ties.tie(time, Axis(node.outputs[1]))
-    ties.integrated.add(time)
-    ties.unknown_axes.add(Axis(node.outputs[0], 1))
 
 
 def solve(
@@ -148,34 +32,48 @@ def solve(
     y0: Any,
     times: Any,
     params: Mapping[str, Any] | None = None,
+    doses: Any = None,
+    states: Sequence[str] | None = None,
+    subjects: Any = None,
     t0: float | None = None,
     rtol: float = 1e-6,
-    atol: float = 1e-9,
+    atol: Any = None,
     max_steps: int = 10_000,
     max_step: float | None = None,
 ) -> Variable:
     """Solve y′ = f(y, t, p) inside a PyMC model, with error control and gradients.
 
-    The method is explicit (Dormand–Prince), so a very stiff problem runs out of steps. A solve that
-    fails is NaN, and the sampler rejects that proposal.
+    Steps are explicit (Dormand–Prince), and implicit (Radau) while the problem is stiff. Switches
+    in ``f`` are located. A solve that fails is NaN, and the sampler rejects that proposal.
 
     Parameters
     ----------
     f : callable
         ``f(y, t, p)``, written in PyTensor. ``y`` is a vector, and ``p`` has the entries of
         ``params``.
-    y0 : tensor_like
+    y0 : tensor_like, or a mapping by state
         The state at ``t0``.
     times : array_like or pm.Data
         Rising output times. Make them ``pm.Data`` to forecast at others.
     params : mapping of str to tensor_like, optional
         Every variable of the model that ``f`` uses.
+    doses : DataFrame or mapping of columns, optional
+        As for :func:`pymc_confreg.from_ode`. Columns may be ``pm.Data``, or be fitted. With
+        ``subjects``, a column ``subject`` says whose each dose is; without it, all get every dose.
+    states : sequence of str, optional
+        Names, for ``doses`` and for mappings in ``y0`` and from ``f``.
+    subjects : array_like or pm.Data, optional
+        For a long table, the subject of each of ``times``, counted from 0; rows may then come in
+        any order. The first axis of each parameter that has axes, and of a ``y0`` that has two,
+        runs over the subjects, or has length 1 for all. ``f`` is written for one subject.
     t0 : float, optional
-        By default ``times[0]`` as it is now; new times do not move it.
-    rtol, atol : float
-        The tolerances of one step.
+        By default the first of all times and doses, as they are now; new ones do not move it.
+    rtol : float
+        The relative tolerance of one step.
+    atol : float or array_like, optional
+        The absolute one, for all states or each. By default it follows each state's own size.
     max_steps : int
-        Up to 100,000, beyond those that ``max_step`` forces.
+        Between two doses or switches, beyond those that ``max_step`` forces. Up to 100,000.
     max_step : float, optional
         As for :func:`pymc_confreg.from_ode`.
 
@@ -186,50 +84,119 @@ def solve(
 
     Examples
     --------
-    >>> y = cr.ode.solve(lambda y, t, p: -p["rate"] * y, y0=1.0, times=[0, 1, 2], params={"rate": 0.5})
-    >>> y.eval().round(4).ravel()
-    array([1.    , 0.6065, 0.3679])
+    >>> decay = lambda y, t, p: -p["rate"] * y
+    >>> doses = {"time": [0, 1], "amount": 100}
+    >>> y = cr.ode.solve(decay, y0=0, times=[1, 2], params={"rate": 0.5}, doses=doses)
+    >>> y.eval().round(2).ravel()
+    array([60.65, 97.44])
     """
-    check_positive(max_step=max_step, rtol=rtol, atol=atol)
     if check_count("max_steps", max_steps) > MAX_STEPS:
         raise LimitError(f"max_steps may be up to {MAX_STEPS:,}; got {max_steps:,}.")
-    lower = Lowering()
+    names = reading.read_states(states)
     given = {name: as_tensor(value).astype("float64") for name, value in (params or {}).items()}
+    start = _read_start(y0, names)
+    columns = reading.read_doses(doses, names)
+    is_population = subjects is not None
+    has_own_doses = _names_subjects(doses)
+    if has_own_doses and not is_population:
+        raise ConfregError("doses has a subject column, so pass the subject of each time too.")
 
-    def shape_of(variable: Variable) -> tuple[int, ...]:
-        return (
-            tuple(variable.shape.eval(mode="FAST_COMPILE").tolist())
-            if None in variable.type.shape
-            else variable.type.shape
+    if not isinstance(times, Variable):
+        times = pt.as_tensor(reading.as_times("times", times))
+    reading.check_times(now := _now(times), in_any_order=is_population)
+    is_known = [not _is_fitted(column) for column in columns]
+    dose_times = np.ravel(_now(columns[TIME])) if is_known[TIME] else None
+    t0 = reading.find_start(t0, now, dose_times)
+    reading.check_times(now, t0, is_population)
+
+    def own_shape(variable: Variable) -> tuple[int, ...]:
+        return _shape(variable)[1:] if is_population else _shape(variable)
+
+    y_shape = own_shape(start) if start.ndim > 1 else _shape(start)
+    fitted = [name for name, value in given.items() if _is_fitted(value)]
+    field = Field(f, y_shape, names, list(given), lambda name: own_shape(given[name]), fitted)
+    known = [column if own else pt.zeros(()) for column, own in zip(columns, is_known, strict=True)]
+    reading.check_doses(_now(reading.dose_table(known)), is_known, t0, field.d)
+
+    problem = Problem.of(field, (t0, now.max()), rtol, atol, max_step, max_steps, True)
+    task = problem.task._replace(
+        by_start=field.d * _is_fitted(start),
+        by_parameters=size_of(field.fitted),
+        by_doses=sum(1 << i for i in range(DOSE_INPUTS) if not is_known[i]),
+        shares_doses=int(not has_own_doses),
+    )
+    problem = replace(problem, task=task)
+    used = {name: given[name] for name in field.names}
+    if is_population:
+        subjects = _read_subjects(subjects, len(now))
+        each = {"y0": pt.atleast_2d(start), **{f"params[{n!r}]": v for n, v in used.items()}}
+        rows = _by_row(each, subjects, _now(columns[-1]))
+    else:
+        subjects, rows = pt.zeros(1), flat([start, *used.values()])[None]
+    inputs = [rows, times, subjects, reading.dose_table(columns)]
+    inputs = [variable.astype("float64") for variable in inputs]
+    try_start(problem.without_gradient(), inputs, is_population)
+    return Solve(problem, is_population)(*inputs)[0]
+
+
+def _is_fitted(variable: Variable) -> bool:
+    """Tell whether a gradient may be asked for: whether it is more than numbers and ``pm.Data``."""
+    return not all(
+        isinstance(source, Constant)
+        or (
+            (isinstance(source, SharedVariable) and isinstance(source.type, TensorType))
+            and source.name is not None
         )
-
-    now, t0 = read_times(lower(times).data if isinstance(times, Variable) else times, t0)
-    times = (times if isinstance(times, Variable) else pt.as_tensor(now)).astype("float64")
-    y0 = as_tensor(y0).astype("float64")
-    field = Field(f, shape_of(y0), list(given), lambda name: shape_of(given[name]))
-
-    def example(variable: Variable) -> Value:
-        try:
-            return lower(variable)
-        except ModelError:
-            return constant(np.ones(shape_of(variable)))
-
-    longest = field.longest_step(
-        max_step, example(y0), [example(given[name]) for name in field.names], t0, now[-1]
+        for source in graph_inputs([variable])
     )
-    n_parameters = sum(field.sizes[2:])
-    parameters = pt.concatenate(
-        [pt.zeros(0, "float64"), *(given[name].flatten() for name in field.names)]
-    )
-    op = Solve(
-        field.step(1, by_parameters=True),
-        field.d,
-        n_parameters,
-        t0,
-        (float(rtol), float(atol), int(max_steps), longest),
-    )
-    return op(
-        pt.specify_shape(y0.flatten(), (field.d,)),
-        pt.specify_shape(parameters, (n_parameters,)),
-        times,
-    )[0]
+
+
+def _now(variable: Variable) -> Array:
+    return np.asarray(Lowering()(variable).data, dtype=float)
+
+
+def _shape(variable: Variable) -> tuple[int, ...]:
+    return Reference().shape(variable) if None in variable.type.shape else variable.type.shape
+
+
+def _names_subjects(doses: Any) -> bool:
+    rows = doses if isinstance(doses, list | tuple) else [() if doses is None else doses]
+    return any("subject" in row for row in rows)
+
+
+def _read_start(y0: Any, states: Sequence[str] | None) -> Variable:
+    """Read y0. States that are listed one by one may each have a value for each subject."""
+    y0 = reading.by_state("y0", y0, states) if isinstance(y0, Mapping) else y0
+    if isinstance(y0, list | tuple) and any(isinstance(entry, Variable) for entry in y0):
+        entries = [as_tensor(entry).astype("float64") for entry in y0]
+        return pt.stack(pt.broadcast_arrays(*entries), axis=-1)
+    return as_tensor(y0).astype("float64")
+
+
+def _read_subjects(subjects: Any, n_rows: int) -> Variable:
+    values = _now(subjects) if isinstance(subjects, Variable) else np.asarray(subjects)
+    reading.check_subjects(values)
+    if values.shape != (n_rows,):
+        raise ConfregError(f"There are {n_rows} times, but subjects has shape {values.shape}.")
+    return as_tensor(subjects).astype("int64")
+
+
+def _by_row(values: Mapping[str, Variable], subjects: Variable, dosed: Array) -> Variable:
+    """Look up each row's own values. In the graph, forecasts see that as they do any group's."""
+    counts = {name: _shape(value)[0] for name, value in values.items() if value.ndim}
+    several = {name: count for name, count in counts.items() if count > 1}
+    if len(set(several.values())) > 1:
+        raise ConfregError(
+            f"The first axes of {listing(several)} have lengths {list(several.values())}, but each "
+            "must run over the subjects. Give a vector that all share an axis of length 1: v[None]."
+        )
+    for count in set(several.values()):
+        reading.check_subjects(np.append(_now(subjects), dosed), count)
+    parts = []
+    for name, value in values.items():
+        size = int(np.prod(_shape(value)[1:]))
+        if name in several:
+            parts.append(value[subjects].reshape((subjects.shape[0], size)))
+        else:
+            parts.append(pt.broadcast_to(value.reshape((1, size)), (subjects.shape[0], size)))
+    return pt.concatenate(parts, axis=1)

@@ -46,6 +46,10 @@ class Derived(Simulator):
         self.outputs = combine_outputs(
             {name: self._output(name, result, name in kept) for name, result in results.items()}
         )
+        if results.keys() >= set(self.layout.names):
+            for name in self.layout.names:
+                if source.outputs[name].attrs.get("on_request"):
+                    self.outputs[name].attrs["on_request"] = 1
         observed = [name for name in kept if source.history is not None and name in source.history]
         self.history = source.history[observed] if source.history is not None and observed else None
         self.assumptions = (*source.assumptions, *self._units(results))

@@ -1,6 +1,6 @@
 """What the library needs from a source of trajectories."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -78,6 +78,10 @@ class Simulator(Protocol):
         Returns arrays shaped (len(index), ...). Several threads may call it at once.
         """
         raise NotImplementedError
+
+    def narrowed(self, names: Collection[str]) -> Simulator:
+        """Return a simulator that gives the same trajectories of some outputs, and may skip others."""
+        return self
 
     def pair(self, other: Simulator) -> Pair:
         """Join this scenario to another, for a contrast. By default they share their noise."""

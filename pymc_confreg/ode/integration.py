@@ -1,0 +1,202 @@
+"""One Runge–Kutta solve from start to end: explicit steps, and implicit ones while it is stiff."""
+
+import math
+from typing import NamedTuple
+
+from pymc_confreg.arrays import Array, subroutine
+from pymc_confreg.ode import dormand_prince, radau
+from pymc_confreg.ode.control import (
+    Control,
+    Failure,
+    instant,
+    is_stuck,
+    is_sunk,
+    longest_step,
+    may_regrow,
+    next_step,
+)
+from pymc_confreg.ode.dormand_prince import explicit_path, explicit_step, stiffness
+from pymc_confreg.ode.events import Watcher, chatters, first_exit
+from pymc_confreg.ode.jumps import Slopes, cross, dose, restart
+from pymc_confreg.ode.lanes import get, put
+from pymc_confreg.ode.radau import Linear, implicit_path, implicit_step
+from pymc_confreg.ode.schedule import Schedule, next_time
+from pymc_confreg.ode.workspace import (
+    DEGREE,
+    END,
+    END_RATES,
+    ERROR,
+    PATH,
+    RATES,
+    START,
+    Workspace,
+    copy_slot,
+    error_ratio,
+    evaluate_anywhere,
+    interpolate,
+    slope,
+)
+
+# Implicit steps are tried after so many explicit ones. One near the limit of stability counts more.
+_PATIENCE, _UNSTABLE, _UNSTABLE_WEIGHT = 400, 1.5, 80
+# After so many implicit steps, they go on only while they are this much longer.
+_TRIAL_STEPS, _WORTHWHILE = 10, 2.0
+# ``max_steps`` holds between two events, and this multiple of it in all.
+_MOST_STRETCHES = 100
+
+
+class Solver(NamedTuple):
+    """All that a solve works with. ``path`` is the solution's own polynomial along a step."""
+
+    space: Workspace
+    watcher: Watcher
+    slopes: Slopes
+    schedule: Schedule
+    system: Linear
+    path: Array
+    sunk: Array
+
+
+@subroutine
+def _first_step(space: Workspace, control: Control, h: float) -> float:
+    for a in range(space.table.shape[1]):
+        space.peaks[a, 0] = max(space.peaks[a, 0], abs(space.table[START, a, 0]))
+        if 0.2 < h * abs(slope(space, a, a)) < math.inf:
+            h = 0.2 / abs(slope(space, a, a))
+    return h
+
+
+@subroutine
+def _exit_of_step(solver: Solver, t: float, h: float) -> tuple[float, bool]:
+    table = solver.space.table
+    for a in range(table.shape[1]):
+        solver.path[0, a] = table[START, a, 0]
+        for power in range(DEGREE):
+            solver.path[1 + power, a] = table[PATH + power, a, 0]
+    return first_exit(solver.watcher, 0, solver.path, t, h)
+
+
+@subroutine
+def _straight_path(space: Workspace, h: float) -> None:
+    """Make the step Euler's."""
+    for i in range(space.lanes.shape[1]):
+        put(space.lanes, (PATH, i), h * get(space.lanes, (RATES, i)))
+        for power in range(1, DEGREE):
+            put(space.lanes, (PATH + power, i), 0.0)
+
+
+@subroutine(inline=True)
+def _report(space: Workspace, slot: int, result: Array, row: int) -> None:
+    for a in range(result.shape[1]):
+        for column in range(result.shape[2]):
+            result[row, a, column] = space.table[slot, a, column]
+
+
+@subroutine
+def integrate(
+    solver: Solver,
+    control: Control,
+    atol: Array,
+    is_always_implicit: bool,
+    times: Array,
+    rows: Array,
+    result: Array,
+) -> tuple[Failure, float]:
+    """Solve from the slot ``START``, and write each of the rising ``times`` to its row.
+
+    Return why it failed, if it did, and the time that it reached.
+    """
+    space, watcher, slopes, schedule, system = solver[:5]
+    table, d = space.table, space.table.shape[1]
+    t, longest, waiting = control.t0, longest_step(control), 0
+    while waiting < len(times) and times[waiting] <= t + instant(control, t):
+        _report(space, START, result, rows[waiting])
+        waiting += 1
+    restart(space, watcher, t, slopes.held, False)
+    h, memory, previous, time_sunk = 1e-3 * (control.end - t), 0.0, 0.0, 0.0
+    is_fresh, is_implicit = True, False
+    patience, strain, explicit_length = _PATIENCE, 0, 0.0
+    allowed_steps = control.max_steps + (control.end - t) / max(longest, 1e-300)
+    steps, all_steps = 0, 0
+    while waiting < len(times):
+        while next_time(schedule) <= t + instant(control, t):
+            dose(space, watcher, slopes, schedule, t)
+            is_fresh = True
+        if is_fresh:
+            h = max(_first_step(space, control, h), instant(control, t))
+            is_fresh, is_implicit, memory, strain, steps = False, False, 0.0, 0, 0
+        steps, all_steps = steps + 1, all_steps + 1
+        if steps > allowed_steps or all_steps > _MOST_STRETCHES * allowed_steps:
+            return Failure.TOO_MANY_STEPS, t
+
+        stop = min(control.end, next_time(schedule))
+        length = min(h, longest)
+        is_to_stop = t + 1.01 * length >= stop
+        length = stop - t if is_to_stop else length
+        if is_implicit:
+            implicit_step(space, system, t, length, previous)
+        else:
+            explicit_step(space, t, length)
+        ratio = error_ratio(space, control, atol, t, length)
+        power = radau.ERROR_POWER if is_implicit else dormand_prince.ERROR_POWER
+        proposed, memory = next_step(length, ratio, memory, power)
+        h = max(h, proposed) if is_to_stop and ratio <= 1 else proposed
+        if not ratio <= 1 and not is_stuck(control, t, h):
+            continue
+
+        reached = stop if is_to_stop else t + length
+        if not ratio <= 1:
+            # The field may be undefined past a switch, so that no step can span it.
+            h = length = 4 * instant(control, t)
+            _straight_path(space, length)
+        elif is_implicit:
+            implicit_path(space)
+        elif len(watcher.kinds) or times[waiting] <= reached + instant(control, reached):
+            explicit_path(space, length)
+        share, is_switch = _exit_of_step(solver, t, length) if len(watcher.kinds) else (1.0, False)
+        if not (ratio <= 1 or is_switch):
+            return Failure.NOT_FINITE, t
+        if share < 1 and not is_switch:
+            h, previous = share * length, 0.0
+            continue
+        if is_switch:
+            reached = watcher.work[0, d]
+            interpolate(space, share, END)
+        while waiting < len(times) and times[waiting] <= reached + instant(control, reached):
+            interpolate(space, min(times[waiting] - t, length) / length, ERROR)
+            _report(space, ERROR, result, rows[waiting])
+            waiting += 1
+        if waiting == len(times):
+            break
+
+        is_any_sunk = False
+        for a in range(d):
+            size = max(abs(table[START, a, 0]), abs(table[END, a, 0]))
+            space.peaks[a, 0] = max(space.peaks[a, 0], size)
+            solver.sunk[a] = is_sunk(control, atol[a], size, space.peaks[a, 0])
+            is_any_sunk |= solver.sunk[a]
+        time_sunk = time_sunk + reached - t if is_any_sunk else 0.0
+        jacobian = space.work[space.n_inputs + d :]
+        if time_sunk and may_regrow(jacobian, 0, solver.sunk, time_sunk, system.matrix):
+            return Failure.REGROWS, t
+
+        copy_slot(space, END, START)
+        t, previous = reached, length * is_implicit
+        if is_switch:
+            if chatters(watcher, 0, t, control.t0):
+                return Failure.CHATTERS, t
+            cross(space, watcher, slopes, t)
+            is_fresh = True
+        elif is_implicit:
+            evaluate_anywhere(space, START, t, RATES)
+            strain += 1
+            if strain > _TRIAL_STEPS and h < _WORTHWHILE * explicit_length:
+                patience = 2 * patience if strain < 3 * _TRIAL_STEPS else _PATIENCE
+                is_implicit, strain = False, 0
+        else:
+            strain += _UNSTABLE_WEIGHT if stiffness(space, length) > _UNSTABLE else 1
+            copy_slot(space, END_RATES, RATES)
+            if strain > patience or is_always_implicit:
+                is_implicit, strain = True, 0
+                explicit_length = 0.0 if is_always_implicit else length
+    return Failure.NONE, t
