@@ -21,6 +21,21 @@ def lotka_volterra(y: Any, t: Any, p: Any) -> Any:
     return [5 * y[0] - 0.5 * y[0] * y[1], -5 * y[1] + 0.5 * y[0] * y[1]]
 
 
+ROBERTSON = {"slow": 0.04, "fast": 1e4, "fastest": 3e7}
+
+
+def robertson(y: Any, t: Any, p: Any) -> Any:
+    """Robertson's three reactions, the usual stiff test."""
+    made, returned, paired = p["slow"] * y[0], p["fast"] * y[1] * y[2], p["fastest"] * y[1] ** 2
+    return [returned - made, made - returned - paired, paired]
+
+
+def binding(y: Any, t: Any, p: Any) -> Any:
+    """Bind a drug to its target, while the free drug is lost. It is stiff if binding is fast."""
+    net = p["on"] * y[0] * y[1] - p["off"] * y[2]
+    return [-net - p["loss"] * y[0], -net, net]
+
+
 def problems() -> dict[str, tuple[dict[str, Any], float]]:
     """Return the arguments of ``propagate`` for each problem, and the paper's step."""
     logistic = {

@@ -80,7 +80,9 @@ class Cutter(Walk[Variable]):
         What changes with y or t while the modes are held.
     """
 
-    def __init__(self, y: Variable, t: Variable, shape_of: Callable[[Variable], Sequence[int]]) -> None:
+    def __init__(
+        self, y: Variable, t: Variable, shape_of: Callable[[Variable], Sequence[int]]
+    ) -> None:
         super().__init__()
         self.y, self.t, self.shape_of = y, t, shape_of
         self.watched: list[Watched] = []
