@@ -22,6 +22,7 @@ _STATUS = (
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
+        color=False,  # Asking whether a console has colours fails if it is closed.
         prog="pymc-confreg",
         description="Certified confidence regions for whole trajectories.",
         epilog=_STATUS,
