@@ -27,13 +27,23 @@ class Kind(NamedTuple):
     prob: float
     has_lower: bool
     has_upper: bool
+    is_rescaled: bool
+    clipped_sides: tuple[bool, bool]
 
     @classmethod
     def of(cls, result: CertifiedRegion) -> Kind:
         """Describe a forecast."""
         region, layout = result.region, result.region.layout
-        sides = (bool(np.isfinite(edge).any()) for edge in region.geometry.pieces())
-        return cls(region.name, layout.size // layout.n_groups, result.preview.prob, *sides)
+        has_lower, has_upper = (bool(np.isfinite(edge).any()) for edge in region.geometry.pieces())
+        return cls(
+            shape=region.name,
+            values=layout.size // layout.n_groups,
+            prob=result.certificate.prob or result.preview.prob,
+            has_lower=has_lower,
+            has_upper=has_upper,
+            is_rescaled=result.certificate.given in ("data", "forecasts"),
+            clipped_sides=(region.support.low.max() > -np.inf, region.support.high.min() < np.inf),
+        )
 
     def __str__(self) -> str:
         sides = "two-sided" if self.has_lower and self.has_upper else "one-sided"
@@ -102,7 +112,18 @@ class Pool:
 
     def require_alike(self, result: CertifiedRegion) -> None:
         """Refuse a forecast of another kind than the first past one."""
-        if (kind := Kind.of(result)) != self.kind:
+        kind = Kind.of(result)
+        if kind.is_rescaled != self.kind.is_rescaled:
+            raise ConfregError(
+                "Some of these regions were recalibrated before and some were not, so one factor "
+                "cannot serve them all. Check and recalibrate the model's own regions."
+            )
+        if kind.clipped_sides != self.kind.clipped_sides:
+            raise ConfregError(
+                "Some of these regions clip values at a limit that others lack, so one factor "
+                "cannot serve them all. Give all forecasts, the new one too, a support= alike."
+            )
+        if kind != self.kind:
             raise ConfregError(
                 f"One factor cannot serve both a {self.kind} and a {kind}. Make all forecasts, the "
                 "new one too, with the same steps, shape, side and prob."

@@ -89,3 +89,18 @@ def test_a_forecast_of_another_kind(other):
 def test_lists_of_unequal_length():
     with pytest.raises(cr.ConfregError, match="3 forecasts and 2 outcomes"):
         cr.check([forecast(1.0)] * 3, OUTCOMES[:2])
+
+
+def test_a_factor_is_not_passed_between_rescaled_regions_and_plain_ones():
+    rescaled = cr.recalibrate(forecast(1.0), past())
+    of_rescaled = cr.check([rescaled] * N_SERIES, list(REAL + 7))
+    for result, checked in ((forecast(1.0), of_rescaled), (rescaled, past())):
+        with pytest.raises(cr.ConfregError, match="recalibrated before"):
+            cr.recalibrate(result, checked)
+    with pytest.raises(cr.ConfregError, match="same steps, shape, side and prob"):
+        cr.recalibrate(cr.recalibrate(forecast(1.0), past(), prob=0.5), of_rescaled)
+
+
+def test_outcomes_that_were_clipped_do_not_vouch_for_a_region_that_is_not():
+    with pytest.raises(cr.ConfregError, match="support="):
+        cr.recalibrate(forecast(1.0), past(support=(0, None)))
