@@ -33,7 +33,23 @@ def test_a_function_with_noise_of_its_own(fn):
 @pytest.mark.parametrize(
     "fn",
     [
+        lambda p, rng, size: rng.normal() + rng.normal(size=(size, 10)),
+        lambda p, rng, size: rng.lognormal() * rng.normal(size=(size, 10)),
+        lambda p, rng, size: p["mu"][:, None] + rng.normal(size=10).cumsum(),
+        lambda p, rng, size: rng.poisson(rng.gamma(2), (size, 10)),
+    ],
+    ids=["level", "scale", "path", "rate"],
+)
+def test_noise_that_is_drawn_once_for_a_whole_block(fn):
+    with pytest.raises(cr.ModelError, match="once for each trajectory"):
+        cr.from_function(posterior(mu=(0.0, 1)), fn)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
         lambda p, rng, size: p["mu"][:, None] * seeded(10),
+        lambda p, rng, size: np.random.default_rng(rng.integers(1 << 63)).normal(size=(size, 10)),
         lambda p, rng, size: rng.random((size, 10)) < 0.001,
         lambda p, rng, size: rng.standard_cauchy((size, 1)) * np.ones(500),
         lambda p, rng, size: np.full((size, 10), np.nan),
