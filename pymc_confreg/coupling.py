@@ -69,6 +69,14 @@ class SharedNoise(np.random.Generator):
         seeds = self.integers(1 << 63, size=n_children)
         return [self.of(f"generator {seed}") for seed in seeds]
 
+    def multivariate_normal(self, mean: Any, cov: Any, *arguments: Any, **keywords: Any) -> Array:
+        """Draw by the symmetric root of ``cov``. NumPy's root swaps and flips axes as it changes."""
+        # NumPy's own draw checks the parameters.
+        shape = self._side.multivariate_normal(mean, cov, *arguments, **keywords).shape
+        variances, axes = np.linalg.eigh(cov)
+        root = (axes * np.sqrt(variances.clip(min=0))) @ axes.T
+        return np.asarray(mean) + self.standard_normal(shape) @ root
+
     def require_in_step(self) -> None:
         """Refuse unless this follower has used exactly the noise that its leader did."""
         leader = self._leader

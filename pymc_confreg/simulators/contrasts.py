@@ -110,7 +110,13 @@ def _shared_draws(first: Draws | None, second: Draws | None) -> Draws | None:
             "Make both from one trace."
         )
     values = _merged(first.values, second.values)
-    return replace(first, values=values, identity=_merged(own, theirs))
+    shared = replace(first, values=values, identity=_merged(own, theirs))
+    if not shared.stored:
+        return shared
+    # Copies in one scenario are not made new by the paths of the other. A fixed baseline has none.
+    repeats = [draws.repeats for draws in (first, second) if not draws.repeats.is_stuck]
+    fewest = min([shared.repeats, *repeats], key=lambda one: one.worth(shared.grid))
+    return replace(shared, trace_repeats=fewest)
 
 
 def _equal(first: Array, second: Array) -> bool:
@@ -135,6 +141,8 @@ def contrast(treated: Simulator, untreated: Simulator) -> Simulator:
     ----------
     treated, untreated : Simulator
         Of one model and trace, at the same points. Stored paths are paired by draw, as they are.
+        A function that needs more generators must make them by ``rng.spawn``: one that is seeded
+        from ``rng`` is not kept in step.
 
     Returns
     -------

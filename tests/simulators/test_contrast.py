@@ -214,3 +214,27 @@ def gp_rollout():
 def test_what_cannot_be_paired_is_refused(make, message):
     with pytest.raises(cr.ConfregError, match=message):
         cr.contrast(*make())
+
+
+def test_correlated_noise_keeps_its_axes_when_the_covariance_changes():
+    def normal(cov):
+        return cr.from_function(
+            None, lambda p, rng, size: rng.multivariate_normal([1, 2], cov, size)
+        )
+
+    ours = paths_of(cr.contrast(normal(np.diag([1, 1.1**2])), normal(np.diag([1, 0.9**2]))))
+    rng = np.random.default_rng(1)
+    assert_same_law(ours, rng.normal(size=(N, 2)) * [0, 0.2])
+    cov = np.array([[1, 1.6], [1.6, 4]])
+    ours = paths_of(cr.contrast(normal(cov), normal(0 * cov)))
+    assert_same_law(ours, rng.multivariate_normal([0, 0], cov, N))
+
+
+def test_copies_among_the_stored_paths_of_either_scenario_count_for_less():
+    paths = np.random.default_rng(0).normal(size=(2000, 3))
+    fresh, copied, fixed = (
+        cr.from_paths(np.resize(paths[:n], paths.shape), independent=True) for n in (2000, 100, 1)
+    )
+    for pair, worth in (((fresh, copied), 100), ((copied, fresh), 100), ((fresh, fixed), 2000)):
+        result = cr.certify(cr.contrast(*pair), cr.Band(-50, 50))
+        assert result.certificate.n_effective == worth
