@@ -33,7 +33,7 @@ _LARGEST_SEED = 1 << 31
 
 @dataclass(frozen=True)
 class _Forecaster:
-    """Makes the forecast of one window. Until that is made, it reads no target past the origin."""
+    """Makes the forecast of one window. No target past the origin goes into it."""
 
     build: Callable[[Table], pm.Model]
     fit: Callable[..., TraceLike]
@@ -53,7 +53,11 @@ class _Forecaster:
         trace = read_trace(idata)
         simulator, other = (from_pymc(trace, model, self.var_names, future=one) for one in futures)
         _refuse_leaks(simulator, other, window.targets)
-        outcome = real_outcomes(trace, model, self._built(window.whole), simulator.outputs)
+        whole = self._built(window.whole)
+        outcome = real_outcomes(trace, model, whole, simulator.outputs)
+        # Placeholders stay within the past's range, so they never move a record or the like.
+        informed = from_pymc(trace, model, self.var_names, future=whole)
+        _refuse_leaks(simulator, informed, window.targets)
         if self.derive:
             simulator = Derived(simulator, self.derive)
             outcome = simulator.of_one(outcome)
@@ -70,7 +74,7 @@ class _Forecaster:
 
 
 def _refuse_leaks(first: Simulator, second: Simulator, targets: Sequence[Hashable]) -> None:
-    """Refuse forecasts that differ though only their placeholders do."""
+    """Refuse forecasts that differ though only their targets after the origin do."""
     own, theirs = (
         simulate(one, _COMPARED_PATHS, random_seed=0, cores=1, progressbar=False)
         for one in (first, second)

@@ -89,6 +89,19 @@ def test_a_feature_of_the_target_is_refused(leak):
         backtest(lambda rows: regression(rows, leak))
 
 
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda rows: rows["sales"].shift().fillna(0).cummax(),
+        lambda rows: rows["sales"].shift() > 30,
+    ],
+    ids=["record", "threshold"],
+)
+def test_a_feature_that_only_new_extremes_move_is_refused(leak):
+    with pytest.raises(cr.ModelError, match="one pm.Data"):
+        backtest(lambda rows: regression(rows, leak), spiked(41), origins=[WEEKS[39]])
+
+
 def test_outcomes_are_on_the_scale_of_the_model():
     build = lambda rows: regression(
         rows, observed=lambda rows: rows["sales"] / 2 + 5 * rows["price"]
