@@ -8,14 +8,14 @@ import numpy as np
 import xarray as xr
 
 from pymc_confreg.certification.plan import chosen_layout
-from pymc_confreg.certification.simulation import labelled_paths
+from pymc_confreg.certification.simulation import check_free_for_draws, labelled_paths
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, check_count, listing
 from pymc_confreg.seeds import read_seed
 from pymc_confreg.simulators.derived import Derivation
 from pymc_confreg.simulators.derived import derive as derived
 from pymc_confreg.simulators.protocol import Simulator
-from pymc_confreg.trace import SAMPLE_DIMS, TraceLike
+from pymc_confreg.trace import FROM_COPIES, SAMPLE_DIMS, TraceLike, check_tree_names
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -105,6 +105,8 @@ def _by_draw(
     simulator: Simulator, var_names: Any, n_draws: int | None, seed: int, runner: Runner
 ) -> xr.Dataset:
     layout, draws = chosen_layout(simulator, var_names), simulator.draws
+    check_tree_names(layout.outputs)
+    check_free_for_draws(layout)
     if draws and n_draws is not None:
         raise ConfregError(
             "There is one forecast for each posterior draw. Drop draws=; cr.simulate makes any number."
@@ -117,4 +119,7 @@ def _by_draw(
     sizes = {dim: len(own) for dim, own in labels.items()}
     is_brief = len(pool) * layout.size <= _BRIEF_VALUES
     paths = labelled_paths(simulator, layout, pool, sizes, seed, runner, is_brief)
+    if draws and draws.repeats.scatter(draws.grid) < 1:
+        for variable in paths.values():
+            variable.attrs[FROM_COPIES] = 1
     return paths.assign_coords(labels)

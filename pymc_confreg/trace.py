@@ -12,6 +12,8 @@ import xarray as xr
 from pymc_confreg.errors import ConfregError, ModelError, listing
 
 SAMPLE_DIMS = ("chain", "draw")
+# The attribute of a variable whose paths were made from draws with scattered copies.
+FROM_COPIES = "from_repeated_draws"
 
 type TraceLike = xr.DataTree | xr.Dataset | str | os.PathLike[str] | Trace | None
 
@@ -121,6 +123,15 @@ def read_trace(idata: TraceLike) -> Trace:
 def is_sampled(variable: xr.DataArray) -> bool:
     """Tell whether a variable holds numbers for each draw."""
     return {*SAMPLE_DIMS} <= {*variable.dims} and variable.dtype.kind in "biuf"
+
+
+def check_tree_names(data: xr.Dataset) -> None:
+    """Refuse the names that a DataTree and a netCDF file would read as paths."""
+    if names := [name for name in {**data.sizes, **data.variables} if "/" in str(name)]:
+        raise ConfregError(
+            f"{listing(names)} cannot be stored, since a name in a DataTree may have no '/'. "
+            "Choose another in the simulator, or rename it with cr.derive."
+        )
 
 
 def unstack_draws[T: (xr.Dataset, xr.DataArray)](data: T) -> T:

@@ -51,3 +51,31 @@ def test_bad_input():
         cr.forecast(noise(), steps=3)
     with pytest.raises(cr.ConfregError, match="each posterior draw"):
         cr.forecast(DRAWS, regression([0, 1, 2]), draws=10)
+
+
+def test_a_forecast_of_repeated_draws_is_certified_only_with_its_trace():
+    copies = DRAWS.isel(draw=np.arange(500) % 25).assign_coords(draw=DRAWS["draw"])
+    noisy = lambda p, rng, size: p["b"][:, None] + rng.normal(0, 0.01, (size, 3))
+    tree = cr.forecast(cr.from_function(copies, noisy), random_seed=0)
+    for alone in (tree, tree["predictions"]["y"]):
+        with pytest.raises(cr.ConfregError, match="repeat one another.*idata.update"):
+            cr.from_paths(alone)
+    tree["posterior"] = copies
+    assert cr.certify(cr.from_paths(tree), cr.Band(-50, 50)).certificate.n_effective <= 100
+
+
+@pytest.mark.parametrize(("name", "dim"), [("chain", "store"), ("y", "chain"), ("draw", "store")])
+@pytest.mark.parametrize("verb", [cr.forecast, lambda simulator: cr.simulate(simulator, 5)])
+def test_names_that_label_the_draws_are_refused(name, dim, verb):
+    paths = lambda p, rng, size: {name: p["b"][:, None] * X}
+    with pytest.raises(cr.ConfregError, match="labels the draws"):
+        verb(cr.from_function(DRAWS, paths, dims=[dim]))
+
+
+@pytest.mark.parametrize("names", [{"y": "km/h"}, {"time": "day/night"}], ids=str)
+def test_a_name_with_a_slash_is_refused_by_trees(names):
+    simulator = cr.derive(noise(3), lambda paths: paths.rename(names))
+    result = cr.confidence_region(simulator, n_samples=200)
+    for call in (lambda: cr.forecast(simulator), result.to_datatree):
+        with pytest.raises(cr.ConfregError, match="no '/'"):
+            call()

@@ -11,10 +11,11 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.certification.plan import chosen_layout
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
-from pymc_confreg.errors import ConfregError, LimitError, check_count
+from pymc_confreg.errors import ConfregError, LimitError, check_count, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.seeds import Purpose, read_seed, stream
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.trace import SAMPLE_DIMS
 
 MAX_VALUES = 500_000_000
 
@@ -53,6 +54,8 @@ def simulate(
     layout = chosen_layout(simulator, var_names, everything=True)
     n = check_count("n_samples", n_samples)
     seed, draws = read_seed(random_seed), simulator.draws
+    if draws:
+        check_free_for_draws(layout)
     pool = stream(seed, Purpose.ORDER).permutation(draws.grid.size if draws else 1)
     if draws and draws.stored:
         if n > len(pool):
@@ -68,6 +71,16 @@ def simulate(
     return paths.assign_coords(
         chain=("sample", draws.chain[chain]), draw=("sample", draws.draw[draw])
     )
+
+
+def check_free_for_draws(layout: Layout) -> None:
+    """Refuse the variables and dimensions that the labels of the draws would overwrite."""
+    names = {*layout.outputs.variables, *layout.outputs.dims}
+    if taken := [name for name in SAMPLE_DIMS if name in names]:
+        raise ConfregError(
+            f"{listing(taken)} labels the draws, so it cannot name a variable or dimension too. "
+            "Choose another name in the simulator, or rename it with cr.derive."
+        )
 
 
 def labelled_paths(

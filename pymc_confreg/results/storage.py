@@ -23,6 +23,7 @@ from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.preview import Preview
 from pymc_confreg.results.records import RECORDS
 from pymc_confreg.results.stored_labels import format_needed, from_stored, to_stored
+from pymc_confreg.trace import check_tree_names
 
 FORMAT = 2
 GROUP = "confidence_region"
@@ -117,6 +118,7 @@ class _Packer:
         return {"array": name}
 
     def add_dataset(self, data: xr.Dataset, path: str) -> dict[str, Any]:
+        check_tree_names(data)
         self.groups[path] = to_stored(data)
         self.format = max(self.format, format_needed(self.groups[path]))
         return {"dataset": path, "order": list(data)}

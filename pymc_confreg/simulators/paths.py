@@ -16,7 +16,14 @@ from pymc_confreg.layout.cells import output
 from pymc_confreg.layout.labels import as_index, from_long_form, is_time_like
 from pymc_confreg.layout.tables import from_wide_form
 from pymc_confreg.simulators.protocol import Pair, Simulator
-from pymc_confreg.trace import SAMPLE_DIMS, Trace, is_sampled, read_trace, unstack_draws
+from pymc_confreg.trace import (
+    FROM_COPIES,
+    SAMPLE_DIMS,
+    Trace,
+    is_sampled,
+    read_trace,
+    unstack_draws,
+)
 
 _STORED_GROUPS = ("predictions", "posterior_predictive", "posterior")
 
@@ -150,6 +157,12 @@ def from_paths(
                 f"{name!r} does not hold numbers for each path. Leave it out with var_names."
             )
     posterior = None if source in (None, "posterior") else _matching(trace, stored)
+    if posterior is None and any(FROM_COPIES in variable.attrs for variable in stored.values()):
+        raise ConfregError(
+            "These forecasts were made from draws that repeat one another, which their noise "
+            "hides. Add them to their trace with idata.update and pass that, or certify the "
+            "simulator itself."
+        )
     notes = [f"The trajectories are those stored in the trace's {source} group."] if source else []
     if independent:
         notes.append("The stored paths are independent, as declared.")
