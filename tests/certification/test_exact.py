@@ -147,3 +147,47 @@ def test_what_is_no_state_is_outside():
 
     inside = cr.confidence_region(Coin(), **QUIET).contains([[0, 1], [0, 2], [0.5, 1], [-1, 0]])
     assert inside.values.tolist() == [True, False, False, False]
+
+
+def test_unequal_copies_are_worth_less_than_their_distinct_ones():
+    rng = np.random.default_rng(0)
+    copies = np.repeat([1, 5], 400)
+    real = rng.permutation(np.repeat(rng.normal(size=(800, 2)), copies, axis=0))
+    checked = cr.check(cr.confidence_region(noise(2), **QUIET), real)
+    assert checked.n_effective == pytest.approx(copies.sum() ** 2 / (copies**2).sum())
+
+
+def test_runs_of_copies_bound_an_effective_size_that_misses_them():
+    # Alternating signs make the autocorrelation look better than that of independent draws.
+    rng = np.random.default_rng(0)
+    theta = abs(rng.normal(size=(4, 1000))) * np.resize([1, -1], 1000)
+    theta[:, 1:40] = rng.normal(0, 0.1, (4, 1))
+    copies = np.unique(theta, return_counts=True)[1]
+    worth = theta.size**2 / (copies**2).sum()
+    assert worth < 0.8 * smallest_ess(theta)
+    certificate = cr.certify(reading(theta), cr.Band(upper=1e3), **QUIET).certificate
+    assert certificate.n_effective == pytest.approx(worth)
+
+
+@pytest.mark.parametrize("block_size", [64, 4096])
+def test_misses_that_mix_slowly_count_for_less_than_the_draws(block_size):
+    # The draws hardly correlate, but only every other stretch of them can fall in a narrow gap.
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=(4, 1000))
+    in_gap = lambda values: (values > 0) & (values < 0.3)
+    is_closed = (np.arange(1000) // 100) % 2 == 0
+    theta[in_gap(theta) & is_closed] *= -1
+    theta[in_gap(-theta) & ~is_closed] *= -1
+    simulator = reading(theta)
+    simulator.block_size = block_size
+    avoids = cr.Constraint(lambda paths: ~in_gap(paths["y"]))
+    certificate = cr.certify(simulator, avoids, **QUIET).certificate
+    expected = az.ess(in_gap(theta).astype(float), method="mean")
+    assert expected < 0.5 * smallest_ess(theta)
+    assert certificate.n_effective == pytest.approx(expected, rel=0.05)
+
+
+def test_lemma_1_never_claims_more_than_its_confidence_allows():
+    options = {"method": "lederer", "n_samples": 10, "confidence": 1 - 1e-9}
+    delta = cr.certify(noise(1), cr.Band(upper=1e3), **options, **QUIET).delta
+    assert cr.bounds.delta(10, 10, method="lederer") < delta == pytest.approx(1 - 1e-9**0.1)
