@@ -1,10 +1,11 @@
 """Cutting a field's graph at its switches, and finding where a narrow bump could hide in it.
 
 Each comparison, floor and the like of a quantity that moves with y or t becomes an input, its
-*mode*. With the modes held, what is left is continuous, so a solver can step over a switch and then
+*mode*. With the modes held, what is left is smooth, so a solver can step over a switch and then
 look for it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from pymc_confreg.ode.events import Kind
 _COMPARISONS = ("GT", "LT", "GE", "LE")
 _ROUNDINGS = ("Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero")
 _JUMPS = (*_COMPARISONS, *_ROUNDINGS, "Sign", "Mod", "IntDiv", "SearchsortedOp", "Argmax")
+_KINKS = ("Abs", "Maximum", "Minimum", "Clip", "Max", "Min", "ArcTan2")
 _FLAT_FAR_AWAY = ("Exp", "Exp2", "Expm1", "Sigmoid", "Softplus", "Tanh", "Cosh", "Erf", "Erfc")
 _WAVES = ("Sin", "Cos")
 _SHAPES = ("Shape", "Shape_i")
@@ -113,6 +115,10 @@ class Cutter(Walk[Variable]):
             if name == "Mod":
                 self.moving.add(held := held.astype(node.outputs[0].dtype))
             return [held.astype(node.outputs[0].dtype)]
+        if name in _KINKS and not is_whole:
+            held = self._branch(name, node, inputs).astype(node.outputs[0].dtype)
+            self.moving.add(held)
+            return [held]
         if is_whole and name in _POINT_TESTS:
             self._refuse_instants(name, inputs)
             return copy.outputs
@@ -120,7 +126,7 @@ class Cutter(Walk[Variable]):
             raise _unlocatable(f"a comparison or rounding inside {node.op}")
         if is_whole and not isinstance(node.op, HasInnerGraph):
             raise _unlocatable(f"{node.op} of the state or the time")
-        self._watch_shape(name, node, copy)
+        self._watch_bumps(name, inputs[0], inputs[-1])
         outputs = [_with_finite_slopes(copy)] if name in ("Pow", "Sqrt") else copy.outputs
         self.moving.update(outputs)
         return outputs
@@ -162,6 +168,32 @@ class Cutter(Walk[Variable]):
                 return self._position(node, inputs[0].flatten(), inputs[1], shape)
         return floor(a + 0.5)
 
+    def _branch(self, name: str, node: Apply, inputs: list[Variable]) -> Variable:
+        """Write an operation that has corners as a choice between smooth branches."""
+        shape = self.shape_of(node.outputs[0])
+
+        def larger(a: Variable, b: Variable) -> Variable:
+            return pt.where(self._mode(Kind.ABOVE, a - b, shape), a, b)
+
+        def smaller(a: Variable, b: Variable) -> Variable:
+            return -larger(-a, -b)
+
+        x = inputs[0]
+        if name == "Abs":
+            return larger(x, -x)
+        if name == "Clip":
+            return larger(smaller(x, inputs[2]), inputs[1])
+        if name == "ArcTan2":
+            angle, is_below = pt.arctan2(*inputs), self._mode(Kind.ABOVE, -x, shape)
+            turns = pt.where(is_below, -1.0 * (angle > np.pi / 2), angle < -np.pi / 2)
+            return angle + 2 * np.pi * turns
+        if name in ("Max", "Min"):
+            axes = range(x.ndim) if node.op.axis is None else node.op.axis
+            count = int(np.prod([self.shape_of(node.inputs[0])[axis] for axis in axes]))
+            rows = pt.moveaxis(x, list(axes), list(range(len(axes)))).reshape((count, *shape))
+            inputs = [rows[i] for i in range(count)]
+        return functools.reduce(larger if name.startswith("Max") else smaller, inputs)
+
     def _position(
         self, node: Apply, knots: Variable, x: Variable, shape: Sequence[int]
     ) -> Variable:
@@ -184,18 +216,9 @@ class Cutter(Walk[Variable]):
                 "no rate changes anything. Give a dose with doses=, or compare with < and >."
             )
 
-    def _watch_shape(self, name: str, node: Apply, copy: Apply) -> None:
-        """Watch the kinks and bumps of a continuous operation. A kink's mode is never read."""
-        first, last = copy.inputs[0], copy.inputs[-1]
-        kinks = []
-        if name in ("Abs", "ArcTan2"):
-            kinks = [first]
-        elif name in ("Maximum", "Minimum", "Clip"):
-            kinks = [first - other for other in copy.inputs[1:]]
-        elif name in ("Max", "Min"):
-            extreme = getattr(first, name.lower())(node.op.axis, keepdims=True)
-            self._mode(Kind.ABOVE, abs(extreme - first), self.shape_of(node.inputs[0]))
-        elif name in _FLAT_FAR_AWAY:
+    def _watch_bumps(self, name: str, first: Variable, last: Variable) -> None:
+        """Watch the argument of a smooth operation that can be flat on both sides of a bump."""
+        if name in _FLAT_FAR_AWAY:
             self.watched.append(Watched(Kind.EXPONENT, first))
         elif name in ("TrueDiv", "Reciprocal") and self._can_dip(last):
             self.watched.append(Watched(Kind.DIVISOR, last))
@@ -205,8 +228,6 @@ class Cutter(Walk[Variable]):
             self.watched.append(Watched(Kind.EXPONENT, last * (first**2 - 1) / 2))
         elif name == "Pow" and self._can_dip(first):
             self.watched.append(Watched(Kind.DIVISOR, first))
-        for kink in kinks:
-            self._mode(Kind.ABOVE, kink, self.shape_of(node.outputs[0]))
 
     def _behind(self, variable: Variable, names: Sequence[str]) -> list[Apply]:
         """List the moving operations of some kinds that a variable is computed from."""
