@@ -11,8 +11,9 @@ import pymc_confreg as cr
 
 STATES = ["gut", "blood"]
 N_SUBJECTS = 12
-# The typical absorption (1/h), elimination (1/h) and volume (L), and the sd of their logarithms.
-TYPICAL = {"absorption": 1.2, "elimination": 0.09, "volume": 32.0}
+# The typical rates (1/h) and volume (L), and the sd of their logarithms. Absorption is elimination
+# plus an excess: were it free, swapping the two rates would fit as well.
+TYPICAL = {"excess": 1.1, "elimination": 0.09, "volume": 32.0}
 BETWEEN_SUBJECTS = 0.15
 # The concentrations, in mg/L, that work and are safe.
 WINDOW = (2.0, 20.0)
@@ -20,15 +21,15 @@ WINDOW = (2.0, 20.0)
 
 def rates(y: Any, t: Any, p: Any) -> Any:
     """Move the drug from the gut, in mg, to the blood, in mg/L, and out."""
-    absorbed = p["absorption"] * y[0]
+    absorbed = (p["elimination"] + p["excess"]) * y[0]
     return [-absorbed, absorbed / p["volume"] - p["elimination"] * y[1]]
 
 
 def concentration(p: Any, amount: Any, since: Any) -> Any:
     """Give Bateman's closed form for one dose, which the fit never uses."""
     since = np.maximum(since, 0)
-    height = amount / p["volume"] * p["absorption"] / (p["absorption"] - p["elimination"])
-    return height * (np.exp(-p["elimination"] * since) - np.exp(-p["absorption"] * since))
+    height = amount / p["volume"] * (1 + p["elimination"] / p["excess"])
+    return -height * np.exp(-p["elimination"] * since) * np.expm1(-p["excess"] * since)
 
 
 def simulated_study(seed: int = 0) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from pymc_confreg.caching import keep_on_disk
 
@@ -35,8 +36,8 @@ def subroutine(
     """
     if function is None:
         return partial(subroutine, allocates=allocates, inline=inline)
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(function, error_model="numpy", _nrt=allocates, forceinline=inline, **wrappers)
+    options = {"error_model": "numpy", "_nrt": allocates, "forceinline": inline}
+    return register_jitable(no_cfunc_wrapper=True, **options)(function)
 
 
 @contextlib.contextmanager

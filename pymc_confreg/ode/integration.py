@@ -38,7 +38,7 @@ from pymc_confreg.ode.workspace import (
 )
 
 # Implicit steps are tried after so many explicit ones. One near the limit of stability counts more.
-_PATIENCE, _UNSTABLE, _UNSTABLE_WEIGHT = 400, 1.5, 80
+_PATIENCE, _UNSTABLE, _UNSTABLE_WEIGHT, _TESTED_EVERY = 400, 1.5, 150, 3
 # After so many implicit steps, they go on only while they are this much longer.
 _TRIAL_STEPS, _WORTHWHILE = 10, 2.0
 # ``max_steps`` holds between two events, and this multiple of it in all.
@@ -194,7 +194,8 @@ def integrate(
                 patience = 2 * patience if strain < 3 * _TRIAL_STEPS else _PATIENCE
                 is_implicit, strain = False, 0
         else:
-            strain += _UNSTABLE_WEIGHT if stiffness(space, length) > _UNSTABLE else 1
+            is_unstable = steps % _TESTED_EVERY == 0 and stiffness(space, length) > _UNSTABLE
+            strain += _UNSTABLE_WEIGHT if is_unstable else 1
             copy_slot(space, END_RATES, RATES)
             if strain > patience or is_always_implicit:
                 is_implicit, strain = True, 0

@@ -12,7 +12,7 @@ import numpy as np
 from pymc_confreg.arrays import Array, subroutine
 from pymc_confreg.compilation.machine import call_step
 from pymc_confreg.ode.control import Control, tolerance, zero_small_negatives
-from pymc_confreg.ode.lanes import WIDTH, full, get, put
+from pymc_confreg.ode.lanes import WIDTH, full, get, put, where_positive
 
 # The slots: at the step's start, at its end, its error, and what infusions add to the rates.
 START, END, ERROR, INFLOW = range(4)
@@ -23,6 +23,7 @@ END_RATES, DEGREE = RATES + 6, 4
 _GRADIENT_SLACK = 100
 # The share of the terms in a state's rate that is added to its size, for their rounding.
 _COUPLING = 1e-6
+_UNITS = np.eye(WIDTH)
 
 
 class Workspace(NamedTuple):
@@ -62,15 +63,18 @@ def evaluate(space: Workspace, source: int, t: float, target: int) -> None:
     if total != total and zero_small_negatives(work, space.peaks, 0, space.rtol):
         call_step(space.field, work)
     blocks = table.shape[2] // WIDTH
+    # Whole rows of lanes are written at once: reading one after writing its parts stalls the CPU.
     for a in range(d):
         for block in range(blocks):
-            rate = get(lanes, (INFLOW, a * blocks + block))
+            inflow = get(lanes, (INFLOW, a * blocks + block))
+            rate, first = inflow, space.first_fitted - block * WIDTH
+            for c in range(max(0, -first), min(space.n_fitted, WIDTH - first)):
+                rate += work[rates + (d + 2 + c) * d + a, 0] * get(_UNITS, first + c)
             for b in range(d if space.n_columns > 1 else 0):
                 rate += work[rates + d + b * d + a, 0] * get(lanes, (source, b * blocks + block))
+            if block == 0:
+                rate = where_positive(get(_UNITS, 0), work[rates + a, 0] + inflow, rate)
             put(lanes, (target, a * blocks + block), rate)
-        table[target, a, 0] = work[rates + a, 0] + table[INFLOW, a, 0]
-        for c in range(space.n_fitted):
-            table[target, a, space.first_fitted + c] += work[rates + (d + 2 + c) * d + a, 0]
 
 
 @subroutine
