@@ -9,7 +9,8 @@ import xarray as xr
 
 import pymc_confreg as cr
 
-STATES = ["gut", "blood"]
+# The samples have 8% noise, so four digits are plenty.
+COMMON: dict[str, Any] = {"y0": [0, 0], "states": ["gut", "blood"], "rtol": 1e-4}
 N_SUBJECTS = 12
 # The typical rates (1/h) and volume (L), and the sd of their logarithms. Absorption is elimination
 # plus an excess: were it free, swapping the two rates would fit as well.
@@ -58,7 +59,7 @@ def build(samples: pd.DataFrame, doses: pd.DataFrame) -> pm.Model:
         own = pm.Normal("own", typical, spread, dims=("subject", "parameter"))
         params = {name: pm.math.exp(own[:, i]) for i, name in enumerate(TYPICAL)}
         rows = {"times": samples["time"], "subjects": samples["subject"]}
-        y = cr.ode.solve(rates, y0=[0, 0], params=params, doses=doses, states=STATES, **rows)
+        y = cr.ode.solve(rates, params=params, doses=doses, **rows, **COMMON)
         sigma = pm.HalfNormal("sigma", 0.3)
         pm.LogNormal("level", pm.math.log(y[:, 1]), sigma, observed=samples["level"])
     return model
@@ -71,10 +72,7 @@ def new_subject(idata: xr.DataTree, amount: float) -> cr.Simulator:
         for i, name in enumerate(TYPICAL)
     }
     doses = {"time": np.arange(0, 72, 12), "amount": amount}
-    times = [48, 60, 72]
-    return cr.from_ode(
-        idata, rates, y0=[0, 0], times=times, params=params, doses=doses, states=STATES, rtol=1e-4
-    )
+    return cr.from_ode(idata, rates, times=[48, 60, 72], params=params, doses=doses, **COMMON)
 
 
 def window() -> cr.Band:
@@ -87,9 +85,9 @@ def window() -> cr.Band:
 def run(seed: int = 1) -> tuple[xr.DataTree, Any]:
     """Fit, and choose the highest dose that keeps 90% of new subjects in the window."""
     model = build(*simulated_study())
-    idata = pm.sample(model=model, chains=4, tune=500, random_seed=seed, progressbar=False)
+    idata = pm.sample(500, tune=400, model=model, chains=4, random_seed=seed, progressbar=False)
     candidates = {amount: new_subject(idata, amount) for amount in (500, 400, 300, 200)}
-    return idata, cr.choose(candidates, window(), prob=0.9, random_seed=seed)
+    return idata, cr.choose(candidates, window(), prob=0.9, n_samples=4000, random_seed=seed)
 
 
 if __name__ == "__main__":

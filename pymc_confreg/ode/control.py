@@ -1,8 +1,8 @@
 """The step control that the Runge–Kutta solver and the filter share.
 
-By default each state is held to a share of its own present size, so units do not matter. That
-stops at a *floor*, a small share of its peak so far. A state under its floor is *sunk*: its error
-is then as large as itself, which is harmless unless it grows again.
+By default each state is held to a share of its own present size, so units do not matter. As it
+falls far below its peak so far, that share loosens, down to a *floor*. A state for which that has
+gone far is *sunk*, which is harmless unless it grows again.
 """
 
 import math
@@ -15,8 +15,10 @@ from pymc_confreg.arrays import Array, subroutine
 NEGLIGIBLE, DEEPEST = 1e-66, 1e-130
 # Times that differ by less than this share of their size are one time.
 _SAME_TIME = 1e-13
-# A state is sunk once its tolerance is this share of itself.
-_SUNK = 1e-4
+# Loosening starts at this many floors: 1% of the peak, by default. It goes as a square root.
+_KNEE = 1e10
+# A state is sunk once its tolerance has loosened this much.
+_SUNK = 100
 # A step of this share of the whole time is short enough to start a state from exactly 0.
 _STARTING = 1e-6
 _SAFETY, _MOST_SHRINKING = 0.9, 0.1
@@ -75,7 +77,13 @@ def is_stuck(control: Control, t: float, h: float) -> bool:
     return not h > instant(control, t) / 32
 
 
-@subroutine
+@subroutine(inline=True)
+def _slack(control: Control, size: float, peak: float) -> float:
+    floor = control.depth * peak
+    return floor + math.sqrt(_KNEE * floor * size)
+
+
+@subroutine(inline=True)
 def tolerance(
     control: Control, atol: float, size: float, peak: float, t: float, h: float, slope: float
 ) -> float:
@@ -84,8 +92,9 @@ def tolerance(
     is_short = h <= _STARTING * (control.end - control.t0) and h * abs(slope) <= 0.01
     if peak == 0 and atol <= NEGLIGIBLE and is_short:
         return math.inf
-    depth = 1.0 if h <= 100 * instant(control, t) else control.depth
-    return atol + control.rtol * (size + depth * peak)
+    # Where a rate has a root's corner, no step is short enough for a small state.
+    slack = peak if h <= 100 * instant(control, t) else _slack(control, size, peak)
+    return atol + control.rtol * (size + slack)
 
 
 @subroutine
@@ -106,8 +115,8 @@ def next_step(h: float, ratio: float, memory: float, power: int) -> tuple[float,
 @subroutine
 def is_sunk(control: Control, atol: float, size: float, peak: float) -> bool:
     """Tell whether a default tolerance has stopped following a state down."""
-    floor = atol + control.rtol * control.depth * peak
-    return control.depth > DEEPEST and peak > 0 and _SUNK * size < floor
+    slack = atol / control.rtol + _slack(control, size, peak)
+    return control.depth > DEEPEST and peak > 0 and _SUNK * size < slack
 
 
 @subroutine

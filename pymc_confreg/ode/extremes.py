@@ -50,3 +50,14 @@ def widen_extremes(
             low, high = _range(path, a, lane, begin, end)
             extremes[0, i, a, lane] = min(extremes[0, i, a, lane], low)
             extremes[1, i, a, lane] = max(extremes[1, i, a, lane], high)
+
+
+@subroutine
+def include_outputs(start: Array, path: Array, extremes: Array) -> None:
+    """Take in the outputs at both ends of each stretch, which come before any bolus there."""
+    for i in range(len(path)):
+        for a in range(path.shape[1]):
+            for lane in range(path.shape[2]):
+                before = path[i - 1, a, lane] if i else start[a, lane]
+                extremes[0, i, a, lane] = min(extremes[0, i, a, lane], before, path[i, a, lane])
+                extremes[1, i, a, lane] = max(extremes[1, i, a, lane], before, path[i, a, lane])

@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.coupling import unshared
 from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count
 from pymc_confreg.ode.backward import go_back
 from pymc_confreg.ode.code import Code
 from pymc_confreg.ode.control import DEEPEST, Control, until
-from pymc_confreg.ode.forward import NEEDS_ROOM, SURPRISE, Settings, new_tile, run_filter
+from pymc_confreg.ode.extremes import include_outputs
+from pymc_confreg.ode.forward import NEEDS_ROOM, SURPRISE, Settings, Tile, new_tile, run_filter
 from pymc_confreg.ode.lanes import WIDTH, get, put
 from pymc_confreg.ode.prior import noise_tables
 from pymc_confreg.ode.problem import MAX_STEPS, Problem
@@ -51,6 +53,14 @@ class Method:
         return most
 
 
+class Filtered(NamedTuple):
+    """Solutions, any covariances (time, state, state, lane), and the mean number of steps."""
+
+    values: Array
+    covariances: Array
+    steps: float
+
+
 @dataclass
 class Filter(ops.Operation):
     """From Taylor coefficients, parameters and doses to a joint sample of the solution.
@@ -68,17 +78,17 @@ class Filter(ops.Operation):
 
     def __call__(self, rng: np.random.Generator, lanes: int, *inputs: Array) -> Array:
         """Draw a sample, (which, time, state, lane)."""
-        return self._solve(unshared(rng), lanes, *inputs, n_covariances=0)[0]
+        return self._solve(unshared(rng), lanes, *inputs, n_covariances=0).values
 
-    def moments(self, lanes: int, *inputs: Array) -> list[Array]:
-        """Return the smoother's mean, and its covariance (time, state, state, lane)."""
+    def moments(self, lanes: int, *inputs: Array) -> Filtered:
+        """Return the smoother's mean, (time, state, lane), and its covariance."""
         rng, plain = np.random.default_rng(0), replace(self, has_extremes=False)
-        means, covariances = plain._solve(rng, lanes, *inputs, n_covariances=len(self.times))
-        return [means[0], covariances]
+        filtered = plain._solve(rng, lanes, *inputs, n_covariances=len(self.times))
+        return filtered._replace(values=filtered.values[0])
 
     def _solve(
         self, rng: np.random.Generator, lanes: int, *inputs: Array, n_covariances: int
-    ) -> list[Array]:
+    ) -> Filtered:
         problem, method = self.problem, self.method
         d, tiles = problem.task.d, math.ceil(lanes / WIDTH)
         index = np.minimum(np.arange(tiles * WIDTH), lanes - 1).reshape(tiles, WIDTH)
@@ -95,7 +105,7 @@ class Filter(ops.Operation):
         watch = problem.codes[1] or self.code
         numbers = (float(method.dt or 0), float(method.diffusion or 0))
         settings = Settings(self.code.address, watch.address, *numbers, method.method == "ek1")
-        _solve_tiles(
+        steps = _solve_tiles(
             (settings, problem.control, problem.kinds.copy(), problem.atol.copy()),
             *(np.array(x, float, order="C") for x in tiled),
             *noise_tables(int(method.order)),
@@ -103,10 +113,11 @@ class Filter(ops.Operation):
             rng,
             *results,
         )
-        return [
+        values, covariances = (
             np.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], tiles * WIDTH)[..., :lanes]
             for x in results
-        ]
+        )
+        return Filtered(values, covariances, steps / tiles)
 
 
 @kernel
@@ -121,13 +132,13 @@ def _solve_tiles(
     rng: np.random.Generator,
     values: Array,
     covariances: Array,
-) -> None:
-    """Solve tile after tile. A solve that fails is NaN throughout."""
+) -> int:
+    """Solve tile after tile, and count their steps. A solve that fails is NaN throughout."""
     settings, control, kinds, atol = problem
     order, d = len(at_end) - 1, len(atol)
     duration = control.end - control.t0
     record = new_record(int(duration / settings.dt) + 2 if settings.dt else _FIRST_ROOM, order, d)
-    scale, deepest = np.zeros(WIDTH), np.zeros(d)
+    scale, deepest, all_steps = np.zeros(WIDTH), np.zeros(d), 0
     for a in range(d):
         deepest[a] = DEEPEST
     for i in range(len(taylor)):
@@ -141,30 +152,42 @@ def _solve_tiles(
                 record = new_record(min(4 * len(record.span), int(control.max_steps)), order, d)
             else:
                 own_control, own_atol = until(control, control.end, DEEPEST), deepest
-        for lane in range(WIDTH):
-            # On a fixed grid one diffusion serves all steps, and just rescales the sds.
-            taken = 0
-            for k in range(steps):
-                taken += record.span[k, 1, lane] > 0
-            surprise = tile.lanes[SURPRISE, lane]
-            diffusion = settings.diffusion or surprise / max(taken * d, 1)
-            scale[lane] = math.sqrt(diffusion if settings.dt else 1.0) + 0 * surprise
+        all_steps += steps
+        _set_scale(tile, settings, record.span[:steps], scale)
         path, extremes = values[i, 0], values[i, 1:]
-        for j in range(len(times)):
-            for a in range(d):
-                put(path, (j, a), get(taylor, (i, a)))
-                for side in range(len(extremes)):
-                    put(extremes, (side, j, a), -math.inf if side else math.inf)
+        _begin_outputs(taylor[i], path, extremes)
         go_back(control, record, steps, scale, series, times, rng, path, covariances[i], extremes)
-        for j in range(len(times)):
-            for a in range(d):
-                for lane in range(WIDTH if len(extremes) else 0):
-                    before = path[j - 1, a, lane] if j else taylor[i, a, lane]
-                    low, high = min(before, path[j, a, lane]), max(before, path[j, a, lane])
-                    extremes[0, j, a, lane] = min(extremes[0, j, a, lane], low)
-                    extremes[1, j, a, lane] = max(extremes[1, j, a, lane], high)
-        for lane in range(WIDTH):
-            for j in range(len(times) if math.isnan(scale[lane]) else 0):
-                for a in range(d):
-                    for which in range(values.shape[1]):
-                        values[i, which, j, a, lane] = math.nan
+        if len(extremes):
+            include_outputs(taylor[i], path, extremes)
+        _spoil_failures(scale, values[i])
+    return all_steps
+
+
+@subroutine
+def _set_scale(tile: Tile, settings: Settings, spans: Array, scale: Array) -> None:
+    """Find each lane's factor on its sds; NaN if it failed. A fixed grid has one diffusion."""
+    for lane in range(WIDTH):
+        residuals = 0
+        for k in range(len(spans)):
+            residuals += len(tile.peaks) * (spans[k, 1, lane] > 0)
+        surprise = tile.lanes[SURPRISE, lane]
+        diffusion = settings.diffusion or surprise / max(residuals, 1)
+        scale[lane] = math.sqrt(diffusion if settings.dt else 1.0) + 0 * surprise
+
+
+@subroutine
+def _begin_outputs(start: Array, path: Array, extremes: Array) -> None:
+    for j in range(len(path)):
+        for a in range(path.shape[1]):
+            put(path, (j, a), get(start, a))
+            for side in range(len(extremes)):
+                put(extremes, (side, j, a), -math.inf if side else math.inf)
+
+
+@subroutine
+def _spoil_failures(scale: Array, values: Array) -> None:
+    for lane in range(WIDTH):
+        for which in range(len(values) if math.isnan(scale[lane]) else 0):
+            for j in range(values.shape[1]):
+                for a in range(values.shape[2]):
+                    values[which, j, a, lane] = math.nan

@@ -130,7 +130,7 @@ def _plan_doses(tile: Tile, control: Control, rows: Array, lane: int) -> None:
         tile.schedules.times[lane, 0] = math.inf
 
 
-@subroutine
+@subroutine(inline=True)
 def _settle(tile: Tile, lane: int) -> bool:
     """Give a lane the modes of its present state, and tell whether any changed."""
     watcher, d = tile.watcher, len(tile.peaks)
@@ -145,7 +145,7 @@ def _settle(tile: Tile, lane: int) -> bool:
     return has_changed
 
 
-@subroutine
+@subroutine(inline=True)
 def _meet_events(tile: Tile, control: Control, lane: int) -> None:
     """Give the doses that are due and change the modes. Either makes the lane fresh."""
     t, schedule = tile.lanes[TIME, lane], _schedule(tile, lane)
@@ -212,7 +212,7 @@ def _stop_at_exit(tile: Tile, control: Control, is_adaptive: bool, lane: int) ->
         tile.lanes[TIME, lane], tile.lanes[IS_FRESH, lane] = tile.lanes[REACHED, lane], 1.0
 
 
-@subroutine
+@subroutine(inline=True)
 def _aim(tile: Tile, settings: Settings, control: Control, lane: int) -> None:
     """Choose the time that a lane's next step tries for."""
     t, dose_time = tile.lanes[TIME, lane], next_time(_schedule(tile, lane))

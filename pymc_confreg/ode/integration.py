@@ -57,6 +57,27 @@ class Solver(NamedTuple):
     sunk: Array
 
 
+class Outputs(NamedTuple):
+    """Rising ``times``, and the row of ``result`` that each goes to."""
+
+    times: Array
+    rows: Array
+    result: Array
+
+
+class Method(NamedTuple):
+    """Which steps are taken, and the evidence for a change.
+
+    ``strain`` counts the steps since the last change, and implicit ones are tried when it passes
+    ``patience``; for good, if that is 0. ``explicit_length`` is that of the last explicit step.
+    """
+
+    is_implicit: bool
+    strain: int
+    patience: int
+    explicit_length: float
+
+
 @subroutine
 def _first_step(space: Workspace, control: Control, h: float) -> float:
     for a in range(space.table.shape[1]):
@@ -92,30 +113,65 @@ def _report(space: Workspace, slot: int, result: Array, row: int) -> None:
             result[row, a, column] = space.table[slot, a, column]
 
 
+@subroutine(inline=True)
+def _report_due(
+    space: Workspace, outputs: Outputs, waiting: int, t: float, h: float, until: float
+) -> int:
+    """Write the outputs that fall in a step, and return the number of the next."""
+    while waiting < len(outputs.times) and outputs.times[waiting] <= until:
+        interpolate(space, min(outputs.times[waiting] - t, h) / h, ERROR)
+        _report(space, ERROR, outputs.result, outputs.rows[waiting])
+        waiting += 1
+    return waiting
+
+
+@subroutine(inline=True)
+def _raise_peaks(solver: Solver, control: Control, atol: Array) -> bool:
+    """Take in an accepted step, and tell whether any state is sunk."""
+    space, is_any_sunk = solver.space, False
+    for a in range(len(atol)):
+        size = max(abs(space.table[START, a, 0]), abs(space.table[END, a, 0]))
+        space.peaks[a, 0] = max(space.peaks[a, 0], size)
+        solver.sunk[a] = is_sunk(control, atol[a], size, space.peaks[a, 0])
+        is_any_sunk |= solver.sunk[a]
+    return is_any_sunk
+
+
+@subroutine(inline=True)
+def _next_method(space: Workspace, method: Method, length: float, h: float, steps: int) -> Method:
+    """Choose the method after a step of some ``length``, where the next is to be ``h``."""
+    is_implicit, strain, patience, explicit_length = method
+    if is_implicit:
+        if strain < _TRIAL_STEPS or h >= _WORTHWHILE * explicit_length or not patience:
+            return Method(True, strain + 1, patience, explicit_length)
+        was_wasted = strain < 3 * _TRIAL_STEPS
+        return Method(False, 0, 2 * patience if was_wasted else _PATIENCE, 0.0)
+    is_unstable = steps % _TESTED_EVERY == 0 and stiffness(space, length) > _UNSTABLE
+    strain += _UNSTABLE_WEIGHT if is_unstable else 1
+    return Method(strain > patience, 0 if strain > patience else strain, patience, length)
+
+
 @subroutine
 def integrate(
     solver: Solver,
     control: Control,
     atol: Array,
     is_always_implicit: bool,
-    times: Array,
-    rows: Array,
-    result: Array,
+    outputs: Outputs,
 ) -> tuple[Failure, float]:
-    """Solve from the slot ``START``, and write each of the rising ``times`` to its row.
+    """Solve from the slot ``START``, and write the outputs.
 
     Return why it failed, if it did, and the time that it reached.
     """
     space, watcher, slopes, schedule, system = solver[:5]
-    table, d = space.table, space.table.shape[1]
+    times, rows, result = outputs
     t, longest, waiting = control.t0, longest_step(control), 0
     while waiting < len(times) and times[waiting] <= t + instant(control, t):
         _report(space, START, result, rows[waiting])
         waiting += 1
     restart(space, watcher, t, slopes.held, False)
     h, memory, previous, time_sunk = 1e-3 * (control.end - t), 0.0, 0.0, 0.0
-    is_fresh, is_implicit = True, False
-    patience, strain, explicit_length = _PATIENCE, 0, 0.0
+    is_fresh, method = True, Method(False, 0, 0 if is_always_implicit else _PATIENCE, 0.0)
     allowed_steps = control.max_steps + (control.end - t) / max(longest, 1e-300)
     steps, all_steps = 0, 0
     while waiting < len(times):
@@ -124,13 +180,14 @@ def integrate(
             is_fresh = True
         if is_fresh:
             h = max(_first_step(space, control, h), instant(control, t))
-            is_fresh, is_implicit, memory, strain, steps = False, False, 0.0, 0, 0
+            method = Method(False, 0, method.patience, 0.0)
+            is_fresh, memory, steps = False, 0.0, 0
         steps, all_steps = steps + 1, all_steps + 1
         if steps > allowed_steps or all_steps > _MOST_STRETCHES * allowed_steps:
             return Failure.TOO_MANY_STEPS, t
 
         stop = min(control.end, next_time(schedule))
-        length = min(h, longest)
+        length, is_implicit = min(h, longest), method.is_implicit
         is_to_stop = t + 1.01 * length >= stop
         length = stop - t if is_to_stop else length
         if is_implicit:
@@ -162,21 +219,13 @@ def integrate(
         if is_switch:
             reached = watcher.work[0, d]
             interpolate(space, share, END)
-        while waiting < len(times) and times[waiting] <= reached + instant(control, reached):
-            interpolate(space, min(times[waiting] - t, length) / length, ERROR)
-            _report(space, ERROR, result, rows[waiting])
-            waiting += 1
+        due = reached + instant(control, reached)
+        waiting = _report_due(space, outputs, waiting, t, length, due)
         if waiting == len(times):
             break
 
-        is_any_sunk = False
-        for a in range(d):
-            size = max(abs(table[START, a, 0]), abs(table[END, a, 0]))
-            space.peaks[a, 0] = max(space.peaks[a, 0], size)
-            solver.sunk[a] = is_sunk(control, atol[a], size, space.peaks[a, 0])
-            is_any_sunk |= solver.sunk[a]
-        time_sunk = time_sunk + reached - t if is_any_sunk else 0.0
-        jacobian = space.work[space.n_inputs + d :]
+        time_sunk = time_sunk + reached - t if _raise_peaks(solver, control, atol) else 0.0
+        jacobian = space.work[space.n_inputs + len(atol) :]
         if time_sunk and may_regrow(jacobian, 0, solver.sunk, time_sunk, system.matrix):
             return Failure.REGROWS, t
 
@@ -187,17 +236,10 @@ def integrate(
                 return Failure.CHATTERS, t
             cross(space, watcher, slopes, t)
             is_fresh = True
-        elif is_implicit:
+            continue
+        method = _next_method(space, method, length, h, steps)
+        if is_implicit:
             evaluate_anywhere(space, START, t, RATES)
-            strain += 1
-            if strain > _TRIAL_STEPS and h < _WORTHWHILE * explicit_length:
-                patience = 2 * patience if strain < 3 * _TRIAL_STEPS else _PATIENCE
-                is_implicit, strain = False, 0
         else:
-            is_unstable = steps % _TESTED_EVERY == 0 and stiffness(space, length) > _UNSTABLE
-            strain += _UNSTABLE_WEIGHT if is_unstable else 1
             copy_slot(space, END_RATES, RATES)
-            if strain > patience or is_always_implicit:
-                is_implicit, strain = True, 0
-                explicit_length = 0.0 if is_always_implicit else length
     return Failure.NONE, t

@@ -88,7 +88,7 @@ class Nodes(Simulator):
             piece.reshape(*shape, -1) for piece, shape in zip(pieces, self.shapes, strict=False)
         ]
         inputs += [np.moveaxis(table[index % len(table)], 0, -1) for table in self.tables]
-        moments = self.filter.moments(len(index), *self.program(inputs, rng, len(index)))
+        moments = self.filter.moments(len(index), *self.program(inputs, rng, len(index)))[:2]
         return {
             name: np.moveaxis(x, -1, 0) for name, x in zip(("mean", "cov"), moments, strict=True)
         }

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_confreg.arrays import Array, subroutine
 from pymc_confreg.ode.control import DEEPEST, Control, Failure, instant, until
 from pymc_confreg.ode.events import new_watcher
-from pymc_confreg.ode.integration import Solver, integrate
+from pymc_confreg.ode.integration import Outputs, Solver, integrate
 from pymc_confreg.ode.jumps import Slopes
 from pymc_confreg.ode.lanes import WIDTH
 from pymc_confreg.ode.radau import new_linear
@@ -187,9 +187,8 @@ def solve_rows(
             start = given[min(own[0], len(given) - 1)]
             _begin(solver, task, start, all_doses[first:last], own_control.end - control.t0)
             is_implicit = task.is_always_implicit > 0
-            failure, reached = integrate(
-                solver, own_control, own_atol, is_implicit, ordered[: len(own)], own, result
-            )
+            outputs = Outputs(ordered[: len(own)], own, result)
+            failure, reached = integrate(solver, own_control, own_atol, is_implicit, outputs)
             own_control, own_atol = until(control, own_control.end, DEEPEST), deepest
         if failure != Failure.NONE:
             report[0], report[1], report[2] = failure.value, reached, subject

@@ -18,6 +18,8 @@ from pymc_confreg.trace import Trace, TraceLike, read_trace
 
 _EXTREMES = ("y_min", "y_max")
 _BLOCK_SIZE = 512
+# A step takes as long as so many multiplications, for each entry of the filter's covariance.
+_COST_PER_ENTRY = 40
 
 
 class OdeSimulator(GraphSimulator):
@@ -44,6 +46,8 @@ class OdeSimulator(GraphSimulator):
         options: dict[str, Any] = {"notes": [_note(verdict)], "block_size": _BLOCK_SIZE}
         self.plain = GraphSimulator(*parts(["y"]), **options)
         super().__init__(*parts(["y", *_EXTREMES]), **options)
+        n_values = (verdict.filter.method.order + 1) * shape[1]
+        self.cost = _COST_PER_ENTRY * n_values**2 * verdict.steps
 
     def narrowed(self, names: Collection[str]) -> Simulator:
         """Skip the extremes, unless they are asked for."""

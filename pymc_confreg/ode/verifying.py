@@ -34,6 +34,8 @@ class Verdict:
 
     Attributes
     ----------
+    steps : float
+        The mean number of steps that it took.
     error : float
         Its largest difference, as a share of that state's peak.
     fault : str or None
@@ -42,6 +44,7 @@ class Verdict:
 
     filter: Filter
     n_checked: int
+    steps: float
     error: float
     fault: str | None
 
@@ -62,14 +65,15 @@ def verify(uncertain: Uncertain, n_draws: int) -> Verdict:
 
     for _ in range(1 + _REFINEMENTS):
         tried = replace(whole, problem=problem)
-        mean, covariance = replace(tried, times=whole.times[rows]).moments(len(peaks.T), *inputs)
+        sparse = replace(tried, times=whole.times[rows])
+        mean, covariance, steps = sparse.moments(len(peaks.T), *inputs)
         sd = np.sqrt(np.einsum("taal->tal", covariance).clip(min=0))
         with np.errstate(all="ignore"):
             difference = np.abs(mean - exact)
             is_wrong = ~(difference <= _SDS * sd + allowance) & ~(np.isnan(mean) & np.isnan(exact))
             error = np.fmax.reduce(difference / peaks, axis=None, initial=0)
         if not is_wrong.any():
-            return Verdict(tried, len(peaks.T), float(error), None)
+            return Verdict(tried, len(peaks.T), steps, float(error), None)
         control = problem.control._replace(rtol=problem.control.rtol / 10)
         if whole.method.dt or control.rtol < _FINEST_RTOL:
             break
@@ -82,7 +86,7 @@ def verify(uncertain: Uncertain, n_draws: int) -> Verdict:
         f"state {list(uncertain.labels['state'])[at[1]]!r}, and a finer solve by another method "
         f"{exact[at]:.6g}."
     )
-    return Verdict(tried, len(peaks.T), float(error), fault)
+    return Verdict(tried, len(peaks.T), steps, float(error), fault)
 
 
 def _median(values: Array) -> Array:
