@@ -92,29 +92,33 @@ def fixed_grid(d, sampled):
 @case("the EK1 filter alone, d = 8, 200 steps, one core", d=8)
 def filter_alone(d):
     """Users always get the backward pass too, so this times the kernel."""
-    from pymc_confreg.ode import forward, lanes, prior, problem
+    from pymc_confreg.arrays import kernel
+    from pymc_confreg.ode import filtering, forward, lanes, prior, square_root, uncertain
     from pymc_confreg.simulators.compiled import UserCode
 
     one_core()
     (f, y0), times, few = PROBLEMS[d], np.linspace(0, 2, 201), {2: 256, 8: 32}[d]
-    own = problem.Problem(
-        UserCode(None), f, y0, times, 0, {}, problem.Solver(3, 0.01, None, 1, 1, "ek1", None)
-    )
-    taylor, parameters = (
-        np.repeat(value.probe.reshape(-1, 1), lanes.WIDTH, axis=1) for value in own.inputs
-    )
-    record = forward.new_record(201, 3, d)
+    stated = uncertain.Statement(f, y0, times, 0, None, None, None, None, 1e-6, None, None)
+    own = uncertain.Uncertain(UserCode(None), stated, filtering.Method(3, 0.01, "ek1", None))
+    taylor = np.repeat(own.inputs[0].probe.reshape(-1, 1), lanes.WIDTH, axis=1)
+    problem, at_end = own.filter.problem, prior.noise_tables(3)[0]
+
+    @kernel
+    def tiles(settings, control, kinds, atol, taylor, at_end, count):
+        record = square_root.new_record(201, 3, len(atol))
+        none = np.zeros((0, lanes.WIDTH)), np.zeros((lanes.WIDTH, 0, 5))
+        for _ in range(count):
+            tile = forward.new_tile(settings, control, kinds, len(atol), taylor, *none)
+            forward.run_filter(tile, settings, control, atol, at_end, record)
+
+    def ours():
+        settings = forward.Settings(own.filter.code.address, 0, 0.01, 0.0, True)
+        count = 10 * few // lanes.WIDTH
+        tiles(settings, problem.control, problem.kinds, problem.atol, taylor, at_end, count)
+
     peer = functools.cache(lambda: probdiffeq_solver(f, times, "filter"))
-    tile = lambda: forward.run_filter(
-        own.filter.step.c_function.address,
-        taylor,
-        parameters,
-        prior.noise_tables(3)[0],
-        own.filter.settings,
-        record,
-    )
     return {
-        "ours": repeated(tile, 10 * few // lanes.WIDTH),
+        "ours": ours,
         "probdiffeq filter": (lambda: peer()(np.tile(y0, (few, 1))), 10),
     }
 
@@ -254,5 +258,5 @@ if __name__ == "__main__":
                     cr.from_ode(None, **problem, **options), n_samples=20_000, **QUIET
                 )
                 print(f"{name}, {label}: {float(result.contains(exact).mean()):.3f}")
-            except cr.NotCertifiableError:
+            except cr.ConfregError:
                 print(f"{name}, {label}: refused")

@@ -61,7 +61,7 @@ def _verdict(result: CertifiedRegion) -> str:
 
 
 def choose(
-    candidates: Mapping[Hashable, Simulator],
+    candidates: Mapping[Any, Simulator],
     region: Band | Constraint | CertifiedRegion,
     *,
     prob: float = 0.95,

@@ -217,7 +217,7 @@ def integrate(
             h, previous = share * length, 0.0
             continue
         if is_switch:
-            reached = watcher.work[0, d]
+            reached = watcher.work[0, watcher.d]
             interpolate(space, share, END)
         due = reached + instant(control, reached)
         waiting = _report_due(space, outputs, waiting, t, length, due)
