@@ -173,7 +173,8 @@ def fit_question(
             "region must be a cr.Band, a cr.Constraint or an earlier result; got "
             f"{type(region).__name__}."
         )
-    layout = chosen_layout(simulator, var_names, by, everything=region.is_by_variable)
+    named = region.variables if isinstance(region, Band) else ()
+    layout = chosen_layout(simulator, var_names, by, region.is_by_variable, named)
     return FittedRegion(
         region.name,
         layout,

@@ -1,6 +1,6 @@
 """What all verbs run: which draws are evidence, how many trajectories, and one pass over them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,14 +42,19 @@ type Keep[T] = Callable[[Array, Array, bool], T]
 
 
 def chosen_layout(
-    simulator: Simulator, var_names: Any, by: Any = None, everything: bool = False
+    simulator: Simulator,
+    var_names: Any,
+    by: Any = None,
+    everything: bool = False,
+    named: Collection[str] = (),
 ) -> Layout:
-    """Lay out the variables that a call asks for."""
+    """Lay out the variables that a call asks for. Even ``everything`` has only the extras ``named``."""
     checked_simulator(simulator)
     default = [
         str(name)
         for name, v in simulator.outputs.items()
-        if everything or not v.attrs.get("on_request")
+        if name in named
+        or not (v.attrs.get("is_extra") or (v.attrs.get("on_request") and not everything))
     ]
     return Layout(simulator.outputs).select(as_names(var_names) or default, as_names(by))
 

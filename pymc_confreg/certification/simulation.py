@@ -14,7 +14,7 @@ from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, LimitError, check_count, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.seeds import Purpose, read_seed, stream
-from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.simulators.protocol import REQUEST_ATTRS, Simulator
 from pymc_confreg.trace import SAMPLE_DIMS
 
 MAX_VALUES = 500_000_000
@@ -105,7 +105,9 @@ def labelled_paths(
     )
     paths = layout.dataset(values.reshape(-1, *sizes.values()), *sizes)
     for name, declared in layout.outputs.items():
-        paths[name].attrs = {key: v for key, v in declared.attrs.items() if key != "on_request"}
+        paths[name].attrs = {
+            key: v for key, v in declared.attrs.items() if key not in REQUEST_ATTRS
+        }
         if declared.dtype.kind in "biu" and np.isfinite(paths[name]).all():
             paths[name] = paths[name].astype(int)
     return paths

@@ -42,7 +42,7 @@ def find_states(data: xr.Dataset, names: Iterable[Hashable]) -> dict[str, State]
             for owner, variable in data.data_vars.items()
             if dim in variable.dims
         ]
-        found = [one for one in found if not data[one.variable].attrs.get("on_request")] or found
+        found = [one for one in found if not data[one.variable].attrs.get("is_extra")] or found
         if len(found) > 1:
             raise ConfregError(
                 f"{name!r} is a label in {listing([state.variable for state in found])}. Simulate "

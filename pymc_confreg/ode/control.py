@@ -17,6 +17,8 @@ NEGLIGIBLE, DEEPEST = 1e-66, 1e-130
 _SAME_TIME = 1e-13
 # Loosening starts at this many floors: 1% of the peak, by default. It goes as a square root.
 _KNEE = 1e10
+# It stops at this factor, so that a decay stays positive and its running total monotone.
+_LOOSEST = 1e3
 # A state is sunk once its tolerance has loosened this much.
 _SUNK = 100
 # A step of this share of the whole time is short enough to start a state from exactly 0.
@@ -80,7 +82,7 @@ def is_stuck(control: Control, t: float, h: float) -> bool:
 @subroutine(inline=True)
 def _slack(control: Control, size: float, peak: float) -> float:
     floor = control.depth * peak
-    return floor + math.sqrt(_KNEE * floor * size)
+    return floor + min(math.sqrt(_KNEE * floor * size), _LOOSEST * size)
 
 
 @subroutine(inline=True)

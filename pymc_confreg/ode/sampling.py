@@ -40,7 +40,7 @@ class OdeSimulator(GraphSimulator):
                 name: output(shape, dims, uncertain.labels, time_dim="time") for name in names
             }
             for name in names[1:]:
-                outputs[name].attrs["on_request"] = 1
+                outputs[name].attrs["is_extra"] = 1
             return values, combine_outputs(outputs), trace
 
         options: dict[str, Any] = {"notes": [_note(verdict)], "block_size": _BLOCK_SIZE}

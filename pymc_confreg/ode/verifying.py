@@ -131,4 +131,4 @@ def _reference(whole: Filter, inputs: list[Array], times: Array) -> tuple[Array,
         if report[0] in (Failure.CHATTERS, Failure.TOO_MANY_STEPS):
             raise ModelError(f"A solve fails {describe_failure(report)}")
     values = np.moveaxis(solved.values[..., 0], 0, -1)
-    return values[: len(times)], np.abs(values).max(axis=0)
+    return values[: len(times)], np.abs(values[len(times) :]).max(axis=0)

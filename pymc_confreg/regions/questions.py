@@ -44,6 +44,12 @@ class Band:
         """Whether the limits name their variables, and so cannot fall on one that was not meant."""
         return all(isinstance(side, Mapping | None) for side in (self.lower, self.upper))
 
+    @property
+    def variables(self) -> list[str]:
+        """The names that the limits are given by."""
+        sides = (side for side in (self.lower, self.upper) if isinstance(side, Mapping))
+        return [name for side in sides for name in side]
+
     def bind(self, layout: Layout, unjudged: bool | None = None) -> Region:
         """Spread the limits over the cells of a simulator. They judge every step."""
         lower = read_limits(layout, self.lower, -np.inf, "lower")

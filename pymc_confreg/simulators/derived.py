@@ -48,8 +48,8 @@ class Derived(Simulator):
         )
         if results.keys() >= set(self.layout.names):
             for name in self.layout.names:
-                if source.outputs[name].attrs.get("on_request"):
-                    self.outputs[name].attrs["on_request"] = 1
+                if source.outputs[name].attrs.get("is_extra"):
+                    self.outputs[name].attrs["is_extra"] = 1
         observed = [name for name in kept if source.history is not None and name in source.history]
         self.history = source.history[observed] if source.history is not None and observed else None
         self.assumptions = (*source.assumptions, *self._units(results))

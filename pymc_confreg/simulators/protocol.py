@@ -17,6 +17,8 @@ _TILE = 128
 _SMALLEST_BLOCK = 16
 # The multiplications that scoring one value is worth.
 COST_PER_VALUE = 20
+# The attrs that keep an output out of a call unless it is asked for.
+REQUEST_ATTRS = ("on_request", "is_extra")
 
 type Block = Mapping[str, Array]
 
@@ -37,8 +39,8 @@ class Simulator(Protocol):
     ----------
     outputs : Dataset
         One trajectory, for its labels and types; the values are ignored. A variable's attrs may
-        give ``time_dim``; ``n_states`` if it holds unordered states; and ``on_request`` if regions
-        leave it out unless ``var_names`` has it.
+        give ``time_dim``; ``n_states`` if it holds unordered states; ``on_request`` if regions
+        leave it out unless ``var_names`` has it; and ``is_extra`` if ``simulate`` does so too.
     draws : Draws or None
         The posterior draws that it reads; None if its trajectories are independent.
     history : Dataset or None

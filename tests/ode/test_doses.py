@@ -104,7 +104,7 @@ def test_extremes_between_the_listed_times(dt):
         curve = exact(oral_matrix(1.5), doses | {"state": [0, 0, 1]}, grid)
         np.testing.assert_allclose(paths["y_min"][i], curve.min(axis=0), atol=2e-3)
         np.testing.assert_allclose(paths["y_max"][i], curve.max(axis=0), atol=2e-3)
-    assert cr.simulate(simulator, 1, var_names="y", random_seed=0).squeeze().equals(paths[["y"]])
+    assert cr.simulate(simulator, 1, random_seed=0).squeeze().equals(paths[["y"]])
     assert list(cr.confidence_region(simulator, var_names="blood", n_samples=200).lower) == [
         "blood"
     ]

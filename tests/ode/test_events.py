@@ -32,7 +32,9 @@ def test_weekly_pushes_of_one_minute(solver):
 
 def test_a_limit_that_the_pushes_break_is_disproved():
     simulator = cr.from_ode(None, weekly, y0=0, t0=0, times=168 * np.arange(26) + 4)
-    assert cr.certify(simulator, cr.Band(upper=100), prob=0.95).verdict == "disproved"
+    assert (
+        cr.certify(simulator, cr.Band(upper=100), prob=0.95, n_samples=100).verdict == "disproved"
+    )
 
 
 def test_a_pulse_that_only_some_draws_have():
