@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pymc_confreg.arrays import Array
 from pymc_confreg.binding.bound import BoundModel
 from pymc_confreg.binding.data import read_data
 from pymc_confreg.binding.provenance import Provenance
-from pymc_confreg.compilation.graph import Varies
+from pymc_confreg.compilation.graph import Value, Varies
 from pymc_confreg.errors import ConfregError, ModelError, listing
 from pymc_confreg.forecasting.answer import TIME, Answer, output_dims
 from pymc_confreg.forecasting.checks import check_continuation, check_past
@@ -29,6 +31,9 @@ from pymc_confreg.forecasting.stretching import Stretching
 from pymc_confreg.forecasting.suspects import longer_model
 from pymc_confreg.layout.calendar import check_rising
 from pymc_confreg.layout.cells import output
+from pymc_confreg.simulators.compiled import at_draws
+
+_DECODED_DRAWS = 32
 
 type NewLabels = Callable[[str, Rows], pd.Index]
 
@@ -121,7 +126,7 @@ def _simulated(provenance: Provenance, longer: LongerModel, labels: NewLabels) -
     notes = [*longer.notes, *_check_structure(longer)]
     check_past(longer, longer.values)
     continuation = Continuation(longer)
-    answer = _described(continuation, labels)
+    answer = _described(continuation, labels, trace.n_draws)
     values = list(answer.values.values())
     if trace.posterior is not None:
         require_draws(bound, values, bound.redrawn)
@@ -132,6 +137,7 @@ def _simulated(provenance: Provenance, longer: LongerModel, labels: NewLabels) -
     check_continuation(continuation, trace.n_draws)
     for series in continuation.series.values():
         check_rule(series, bound)
+        notes += series.notes
     answer.notes = [*notes, *provenance.unchecked([bound.model[name] for name in longer.targets])]
     answer.fresh = [variable.name for variable in (*bound.drawn(values), *continued)]
     return answer
@@ -172,7 +178,14 @@ def _new_times(longer: LongerModel, new_labels: NewLabels) -> dict[str, pd.Index
     return times
 
 
-def _described(continuation: Continuation, new_labels: NewLabels) -> Answer:
+def _likeliest_states(laws: Value, n_draws: int) -> Array:
+    """Decode the past for plots, from a few draws."""
+    index = np.unique(np.linspace(0, n_draws - 1, _DECODED_DRAWS).astype(int))
+    (drawn,) = at_draws([laws], index, np.random.default_rng(0))
+    return drawn.mean(axis=0).argmax(axis=-1).astype(float)
+
+
+def _described(continuation: Continuation, new_labels: NewLabels, n_draws: int) -> Answer:
     """Label the new rows of each target, its hidden states and its observed past."""
     longer, answer = continuation.longer, Answer()
     bound, graph = longer.bound, longer.graph
@@ -186,11 +199,19 @@ def _described(continuation: Continuation, new_labels: NewLabels) -> Answer:
         dtype = series.dtype if series and series.dtype else root.dtype
         answer.values[name] = value
         answer.outputs[name] = output(value.shape, dims, labels, dtype, time_dim=time_dim)
-        for suffix, (path, count) in series.states.items() if series else ():
+        for suffix, (path, laws) in series.states.items() if series else ():
             answer.values[name + suffix] = continuation.selection.whole(path)
             answer.outputs[name + suffix] = output(
-                path.shape, dims[: len(path.shape)], labels, int, time_dim=time_dim, n_states=count
+                path.shape,
+                dims[: len(path.shape)],
+                labels,
+                int,
+                time_dim=time_dim,
+                n_states=laws.shape[-1],
             )
+            decoded = _likeliest_states(laws, n_draws)
+            own = output(decoded.shape, dims[: decoded.ndim], bound.data.labels)
+            answer.history[name + suffix] = own.copy(data=decoded)
         is_data = root not in graph.random and graph.sources([root]).isdisjoint(graph.free)
         if root in graph.observed or (is_data and bound.lower(root).varies == Varies.NEVER):
             past = bound.observations(root)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -31,6 +32,13 @@ from pymc_confreg.forecasting.longer import BY_HAND, Rows, refusal
 from pymc_confreg.forecasting.resuming import resumption
 
 
+class HiddenStates(NamedTuple):
+    """The states of the new rows, and their laws at the fitted ones, (..., time, state)."""
+
+    path: Value
+    past: Value
+
+
 @dataclass
 class Series:
     """A random variable whose past is known, and what is needed to continue it.
@@ -41,8 +49,10 @@ class Series:
         The variable as the model has it.
     fitted, definition : Variable
         What draws it in the fitted model and in the longer one. A scenario is only in the second.
-    states : dict of str to (Value, int)
-        A rule may add outputs, by suffix, that hold one of so many hidden states at each step.
+    states : dict of str to HiddenStates
+        A rule may add such outputs, by suffix.
+    notes : list of str
+        What a rule wants the certificate to say.
     dtype : str or None
         Set by a rule if the future's type is not the variable's.
     reads_past : bool
@@ -56,7 +66,8 @@ class Series:
     rows: Rows
     lower: Lowering
     selection: Selection
-    states: dict[str, tuple[Value, int]] = field(default_factory=dict)
+    states: dict[str, HiddenStates] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     dtype: str | None = None
     reads_past: bool = True
 

@@ -19,7 +19,8 @@ from pymc_confreg.diagnostics import FEWEST_DRAWS, MAX_RHAT
 from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.hmm import recursions
-from pymc_confreg.hmm.distribution import HiddenMarkovRV, log_likelihoods
+from pymc_confreg.hmm.distribution import HiddenMarkovRV
+from pymc_confreg.hmm.emissions import log_likelihoods
 from pymc_confreg.seeds import read_seed
 from pymc_confreg.simulators.compiled import per_draw
 from pymc_confreg.trace import SAMPLE_DIMS, read_trace
@@ -50,6 +51,12 @@ def as_stack(log_lik: Array, P: Array, first: Array) -> tuple[Array, Array, Arra
         np.broadcast_to(x, leading + x.shape[-core:]), float, order="C"
     ).reshape(-1, *x.shape[-core:])
     return stack(log_lik, 2), stack(P, 3), stack(first, 1)
+
+
+def _impossible() -> ModelError:
+    return ModelError(
+        "Some draws give the observations no probability. Check that the trace fits the model."
+    )
 
 
 class _Decoder:
@@ -95,10 +102,7 @@ class _Decoder:
         """Return the log-likelihood, and the filtered and smoothed laws, with draws first."""
         total, smoothed, _, _, filtered = recursions.forward_backward(log_lik, P, first)
         if not np.isfinite(total).all():
-            raise ModelError(
-                "Some draws give the observations no probability. Check that the trace fits the "
-                "model."
-            )
+            raise _impossible()
         filtered, smoothed = (
             law.reshape(-1, *self.shape, self.n_states) for law in (filtered, smoothed)
         )
@@ -238,11 +242,14 @@ def sample_paths(
     """
     decoder = _aligned_decoder(idata, model, var_name)
     rng = np.random.default_rng(read_seed(random_seed))
-    paths = [
-        recursions.sample_backward(log_lik, P, first, rng.gumbel(size=log_lik.shape))
-        for inputs in decoder.stacks()
-        for log_lik, P, first in zip(*inputs, strict=True)
-    ]
+    paths = np.concatenate(
+        [
+            recursions.sample_backward(log_lik, P, first, rng.random(log_lik.shape[:2]))
+            for log_lik, P, first in decoder.stacks()
+        ]
+    )
+    if (paths < 0).any():
+        raise _impossible()
     return decoder.label(np.reshape(paths, (-1, *decoder.shape)), by_draw=True).rename("state")
 
 

@@ -1,9 +1,9 @@
 """The hidden Markov distribution, with its states summed out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
@@ -15,8 +15,7 @@ from pymc.distributions.distribution import (
 )
 from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
 from pymc.logprob.abstract import _logprob
-from pymc.util import check_dist_not_registered
-from pytensor.gradient import DisconnectedType, disconnected_grad
+from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 
@@ -25,6 +24,7 @@ from pymc_confreg.caching import source_version
 from pymc_confreg.compilation.backend import numba_njit, register_funcify_default_op_cache_key
 from pymc_confreg.errors import ConfregError, check_choice
 from pymc_confreg.hmm import recursions
+from pymc_confreg.hmm.emissions import IndependentRV, core_ndim, log_likelihoods, read_emission
 from pymc_confreg.simulators.compiled import as_tensor
 
 _ROW_TOLERANCE = 1e-4
@@ -78,14 +78,24 @@ def _numba_forward_backward(op: ForwardBackward, **_: Any) -> tuple[Any, int]:
 
 
 class HiddenMarkovRV(SymbolicRandomVariable):
-    """Inputs: ``P`` (..., time or 1, from, to), ``first`` (..., state), ``emission`` (..., time, state), rng."""
+    """Inputs: ``P`` (..., time or 1, from, to), ``first`` (..., state), ``emission`` (..., time, state), rng.
+
+    ``lengths`` are those of sequences that each end at their own time, if they differ.
+    """
 
     default_output = 1
+    lengths: tuple[int, ...] | None = None
     _print_name = ("HiddenMarkov", "\\operatorname{HiddenMarkov}")
 
     @classmethod
     def rv_op(
-        cls, P: Variable, first: Variable, emission: Variable, size: tuple[Any, ...], dtype: str
+        cls,
+        P: Variable,
+        first: Variable,
+        emission: Variable,
+        size: tuple[Any, ...],
+        dtype: str,
+        lengths: tuple[int, ...] | None = None,
     ) -> Variable:
         """Build the variable. ``size`` is the batch shape followed by the number of steps."""
         core = emission.owner.op.ndim_supp
@@ -117,6 +127,7 @@ class HiddenMarkovRV(SymbolicRandomVariable):
             emitted, pt.shape_padright(states, core + 1), axis=-1 - core
         ).squeeze(-1 - core)
         op = cls(inputs=inputs, outputs=[rng_after, y.astype(dtype)], ndim_supp=core + 1)
+        op.lengths = lengths
         return op(P, first, emission, rng)
 
     def update(self, node: Apply) -> dict[Variable, Variable]:
@@ -129,15 +140,17 @@ class HiddenMarkov(Distribution):
 
     Values are shaped (..., time), or (..., time, d) for a multivariate emission; leading axes are
     separate sequences. NaN marks a missing observation, which is summed out too. ``observed`` may
-    be a list of sequences of unequal length; they are padded with NaN at the end.
+    be a list of sequences of unequal length; each is then forecast from its own end.
 
     Parameters
     ----------
     P : tensor_like
         Transition probabilities, (from, to); or (..., time, from, to), where entry t leads into
         step t.
-    emission : unnamed distribution
+    emission : unnamed distribution, or a list of them
         Made with ``.dist()``. Its last batch axis is the state; the one before it, if any, is time.
+        Those in a list are independent given the state. Each has a column of ``observed``, and may
+        be missing by itself.
     init_probs : tensor_like or {"uniform", "stationary"}, optional
         The law of the first state; uniform by default.
 
@@ -158,14 +171,14 @@ class HiddenMarkov(Distribution):
         cls,
         name: str,
         P: Any,
-        emission: Variable,
+        emission: Variable | Sequence[Variable],
         init_probs: Any = None,
         *,
         observed: Any = None,
         **kwargs: Any,
     ) -> Variable:
         """Register the variable."""
-        core = _core_ndim(emission)
+        emission = read_emission(emission)
         if observed is not None and not isinstance(observed, Variable):
             dims = kwargs.get("dims")
             if (
@@ -175,19 +188,10 @@ class HiddenMarkov(Distribution):
             ):
                 observed = observed.transpose(*np.atleast_1d(dims))
             values = padded(observed)
-            gaps = np.isnan(values).reshape(*values.shape[: values.ndim - core], -1)
-            if (gaps.any(axis=-1) != gaps.all(axis=-1)).any():
-                raise ConfregError(
-                    "Some steps are only partly missing. Set all of such a step's values to NaN."
-                )
-            if emission.dtype.startswith("int") and not np.array_equal(
-                values, values.round(), equal_nan=True
-            ):
-                raise ConfregError(
-                    "The emission is discrete, but some observations are not whole numbers."
-                )
+            _check_observations(emission, values)
+            kwargs["lengths"] = own_lengths(observed, core_ndim(emission))
             # As a tensor, gaps are left to us; as an array, PyMC would make a parameter of each.
-            observed = pt.constant(values) if gaps.any() else values
+            observed = pt.constant(values) if np.isnan(values).any() else values
             if not (dims or "shape" in kwargs):
                 kwargs["shape"] = values.shape
         if isinstance(observed, Variable) and observed.dtype == "float64":
@@ -199,15 +203,16 @@ class HiddenMarkov(Distribution):
     def dist(
         cls,
         P: Any,
-        emission: Variable,
+        emission: Any,
         init_probs: Any = None,
         *,
         shape: Any = None,
         dtype: str | None = None,
+        lengths: tuple[int, ...] | None = None,
     ) -> Variable:
         """Make an unnamed variable. Without ``shape``, it serves for ``pm.logp`` of any length."""
-        core = _core_ndim(emission)
-        check_dist_not_registered(emission)
+        emission = read_emission(emission)
+        core = core_ndim(emission)
         P = as_tensor(P)
         n_states = emission.type.shape[-1 - core] if emission.ndim > core else 0
         if P.ndim < 2 or len({n_states, *P.type.shape[-2:]} - {None}) > 1:
@@ -242,61 +247,60 @@ class HiddenMarkov(Distribution):
                 else (shape,)
             )
             size = shape[: len(shape) - core]
-        return cls.rv_op(P, first, emission, tuple(size), dtype or emission.dtype)
+        return cls.rv_op(P, first, emission, tuple(size), dtype or emission.dtype, lengths)
 
 
-def _core_ndim(emission: Any) -> int:
-    if not (
-        isinstance(emission, Variable)
-        and emission.owner
-        and hasattr(emission.owner.op, "ndim_supp")
-    ):
-        raise ConfregError(
-            "emission must be a distribution made with .dist(), such as pm.Normal.dist(mu, sigma)."
-        )
-    return emission.owner.op.ndim_supp
+def _check_observations(emission: Variable, values: Array) -> None:
+    parts, columns = [emission], [values]
+    if isinstance(emission.owner.op, IndependentRV):
+        parts, columns = emission.owner.inputs, list(np.moveaxis(values, -1, 0))
+        if values.ndim < 2 or len(parts) != len(columns):
+            raise ConfregError(
+                f"There are {len(parts)} emissions, so observed needs as many columns, shaped "
+                f"(..., time, {len(parts)}); it has shape {values.shape}."
+            )
+    for part, column in zip(parts, columns, strict=True):
+        gaps = np.isnan(column).reshape(*column.shape[: column.ndim - core_ndim(part)], -1)
+        if (gaps.any(axis=-1) != gaps.all(axis=-1)).any():
+            raise ConfregError(
+                "Some steps are only partly missing. Set all of such a step's values to NaN, or "
+                "pass a list of emissions that are independent given the state."
+            )
+        if part.dtype.startswith("int") and np.nan_to_num(column % 1).any():
+            raise ConfregError(
+                "The emission is discrete, but some observations are not whole numbers."
+            )
+
+
+def own_lengths(observed: Any, core: int = 0) -> tuple[int, ...] | None:
+    """Return the lengths of a list of sequences, if they differ."""
+    if not (isinstance(observed, list | tuple) and all(np.ndim(one) > core for one in observed)):
+        return None
+    lengths = tuple(map(len, observed))
+    return lengths if len(set(lengths)) > 1 else None
+
+
+def _as_numbers(values: Any) -> Array:
+    if hasattr(values, "iloc"):
+        return np.asarray(values.to_numpy(dtype=float, na_value=np.nan))
+    return as_floats(values)
 
 
 def padded(observed: Any) -> Array:
     """Read observations as floats, with sequences of unequal length padded by NaN."""
     if isinstance(observed, list | tuple) and all(np.ndim(sequence) for sequence in observed):
-        sequences = [as_floats(sequence) for sequence in observed]
+        sequences = [_as_numbers(sequence) for sequence in observed]
         longest = max(map(len, sequences), default=0)
         observed = [
             np.concatenate([s, np.full((longest - len(s), *s.shape[1:]), np.nan)])
             for s in sequences
         ]
-    values = (
-        observed.to_numpy(dtype=float, na_value=np.nan)
-        if hasattr(observed, "iloc")
-        else as_floats(observed)
-    )
+    values = _as_numbers(observed)
     if not values.ndim or not values.size or np.isinf(values).any():
         raise ConfregError(
             "The observations must be a sequence of finite numbers, with NaN where one is missing."
         )
     return values
-
-
-def log_likelihoods(emission: Variable, value: Variable) -> Variable:
-    """Return the log-density of each observation in each state, (..., time, state); 0 where it is missing."""
-    core = emission.owner.op.ndim_supp
-    value = pt.expand_dims(value, -1 - core)
-    if emission.broadcastable[-2 - core]:
-        emission = change_dist_size(
-            emission, pt.broadcast_shape(*(x[(..., *[0] * core)] for x in (value, emission)))
-        )
-    if not value.dtype.startswith("float"):
-        return pm.logp(emission, value, warn_rvs=False)
-    # A gap gets a harmless value, since a NaN would reach the gradient even through the unused
-    # branch.
-    gaps = pt.isnan(value)
-    filled = pt.where(gaps, disconnected_grad(support_point(emission)), value).astype(
-        emission.dtype
-    )
-    return pt.where(
-        gaps.any(axis=tuple(range(-core, 0))), 0.0, pm.logp(emission, filled, warn_rvs=False)
-    )
 
 
 @_logprob.register(HiddenMarkovRV)
@@ -339,7 +343,9 @@ def _logp(
 def _resize(op: HiddenMarkovRV, rv: Variable, new_size: Any, expand: bool = False) -> Variable:
     P, first, emission, _ = rv.owner.inputs
     old = tuple(rv.shape)[: rv.ndim - op.ndim_supp + 1]
-    return op.rv_op(P, first, emission, (*new_size, *(old if expand else old[-1:])), rv.dtype)
+    return op.rv_op(
+        P, first, emission, (*new_size, *(old if expand else old[-1:])), rv.dtype, op.lengths
+    )
 
 
 @_support_point.register(HiddenMarkovRV)

@@ -1,6 +1,7 @@
-"""Ready-made hidden Markov models, started at their main mode."""
+"""Fitting the ready-made hidden Markov models, over all their modes."""
 
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,35 @@ import pandas as pd
 import pymc as pm
 import pytensor
 import xarray as xr
-from scipy import special
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.errors import ConfregError, LimitError, check_choice, check_count
-from pymc_confreg.hmm.distribution import HiddenMarkov, padded
-from pymc_confreg.hmm.recursions import forward_backward
+from pymc_confreg.engine.progress import progress_bar
+from pymc_confreg.errors import ConfregError, LimitError, ModelError, check_choice, check_count
+from pymc_confreg.hmm.conjugate import Parameters
+from pymc_confreg.hmm.distribution import own_lengths, padded
+from pymc_confreg.hmm.gibbs import Gibbs
+from pymc_confreg.hmm.modes import Jumps, Runs, find_modes, nearest_modes
+from pymc_confreg.hmm.ready_made import DIMS, ReadyMade
 from pymc_confreg.layout.labels import as_index, guess_time_dim
 from pymc_confreg.seeds import read_seed
+from pymc_confreg.threads import available_cores
+from pymc_confreg.trace import SAMPLE_DIMS
 
-MAX_STATES = 50
-_STARTS = 24
-_START_VALUES = 20_000
+MAX_STATES, MAX_LAGS = 50, 50
+# The keywords of pm.sample that mean the same to both samplers, with the defaults for Gibbs.
+_SHARED = {
+    "draws": 1000,
+    "tune": 100,
+    "chains": 4,
+    "cores": None,
+    "progressbar": True,
+    "quiet": False,
+    "compute_convergence_checks": False,
+}
+# A mode that holds this share of the draws must have been entered or left so often.
+_NOTABLE, _FEWEST_CROSSINGS = 0.02, 10
+# NUTS may visit such a mode this many times less often than the Gibbs sampler.
+_MOST_NEGLECT = 3
 
 
 def fit(
@@ -27,15 +45,20 @@ def fit(
     n_states: int,
     emission: str = "normal",
     *,
+    sigma: str = "shared",
+    lags: int = 0,
     random_seed: Any = None,
     **sample_kwargs: Any,
 ) -> tuple[xr.DataTree, pm.Model]:
-    """Fit a hidden Markov model with NUTS. States are numbered by rising mean.
+    """Fit a hidden Markov model by Gibbs sampling, with jumps between its modes.
 
     The rows of ``P`` are Dirichlet(1, ..., 1). With R the range of the data, the normal model has
-    the priors of Lederer et al. (2020): means ``mu`` ~ N(midrange, R), and one precision ~ Gamma(2,
-    b), b ~ Gamma(0.2, 10 / R²), reported as ``sigma``. In the Poisson model each ``rate`` is
-    exponential, with the largest count as its mean. All chains start at the best of many EM runs.
+    the priors of Lederer et al. (2020): means ``mu`` ~ N(midrange, R), and precisions ~ Gamma(2, b),
+    b ~ Gamma(0.2, 10 / R²), reported as ``sigma``. In the Poisson model each ``rate`` is
+    exponential, with the largest count as its mean.
+
+    States are numbered by rising mean; or by ``sigma`` or the sum of ``phi``, if the means overlap
+    and that tells them apart better.
 
     Parameters
     ----------
@@ -43,9 +66,16 @@ def fit(
         NaN marks a missing value. A Series or DataArray gives the labels of time.
     n_states : int
     emission : {"normal", "poisson"}
+    sigma : {"shared", "by_state"}
+        Whether each state of the normal model has its own sd.
+    lags : int
+        For a switching autoregression: the mean is ``mu`` plus ``phi`` times so many earlier
+        values, with each ``phi`` ~ N(0, 1), and the prior of ``mu`` moved to match. The first
+        ``lags`` values are taken as given.
     random_seed : int or Generator, optional
     **sample_kwargs
-        Passed to ``pm.sample``, with four chains by default.
+        As for ``pm.sample``: ``draws`` (1,000), ``tune`` (100), ``chains`` (4), ``cores``,
+        ``progressbar`` and ``quiet``. Any other, such as ``target_accept``, selects NUTS.
 
     Returns
     -------
@@ -53,51 +83,172 @@ def fit(
     model : pm.Model
         Its observed variable is ``y``.
 
+    Raises
+    ------
+    ModelError
+        If the posterior has several modes, and the chains do not cross between them.
+
     Examples
     --------
     >>> y = np.random.default_rng(1).normal(np.repeat([0, 5, 0, 5], 30))
-    >>> idata, model = cr.hmm.fit(y, n_states=2, random_seed=1, progressbar=False)
+    >>> idata, model = cr.hmm.fit(y, n_states=2, random_seed=1)
     >>> idata.posterior["mu"].mean(["chain", "draw"]).values.round().astype(int)
     array([0, 5])
     """
-    check_choice("emission", emission, ("normal", "poisson"))
-    n_states, seed = check_count("n_states", n_states, least=2), read_seed(random_seed)
-    if n_states > MAX_STATES:
-        raise LimitError(
-            f"fit takes up to {MAX_STATES} states. For more, write a model with cr.HiddenMarkov."
+    made, seed = _read(y, n_states, emission, sigma, lags), read_seed(random_seed)
+    given = {name: value for name, value in sample_kwargs.items() if value is not None}
+    options: dict[str, Any] = _SHARED | given
+    is_nuts = not given.keys() <= _SHARED.keys()
+    counts = _SHARED if is_nuts else options
+    chains = check_count("chains", options["chains"])
+    tune, draws = (
+        check_count("tune", counts["tune"], least=0),
+        check_count("draws", counts["draws"]),
+    )
+    threads = check_count("cores", options["cores"] or available_cores())
+    is_shown = bool(options["progressbar"]) and not options["quiet"]
+
+    with ThreadPoolExecutor(threads) as pool:
+        rng = np.random.Generator(np.random.SFC64(seed))
+        gibbs = Gibbs(made.family, made.record, rng, pool, threads)
+        modes, key = find_modes(gibbs, made.keys)
+        drawn = _sample(gibbs, made, modes, key, chains, tune + draws, is_shown)[tune:]
+    # Chain by chain, as a trace has them.
+    drawn_by_chain = np.arange(draws * chains).reshape(draws, chains).T.ravel()
+    everything = Parameters.join(drawn).take(drawn_by_chain)
+    visits = nearest_modes(modes, everything).reshape(chains, draws)
+    if is_nuts:
+        idata = _by_nuts(made, key, everything, seed, given)
+        _require_all_modes(made, modes, visits, idata)
+    else:
+        _require_crossings(made, modes, visits)
+        idata = _as_trace(made, everything, chains)
+    stamps = {
+        dim: index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
+        for dim, index in made.observed_labels.items()
+    }
+    observed = {"y": (list(stamps), made.values[..., made.lags :])}
+    idata["observed_data"] = xr.DataTree(xr.Dataset(observed, stamps))
+    return idata, made.model(key, made.observed_labels)
+
+
+def _sample(
+    gibbs: Gibbs, made: ReadyMade, modes: Runs, name: str, chains: int, count: int, is_shown: bool
+) -> list[Parameters]:
+    """Run chains that start in the modes in turn."""
+    key, n_modes = made.keys[name], len(modes.last.P)
+    states = Jumps(gibbs, modes.last, key).states if n_modes > 1 else gibbs.states
+    now, drawn = modes.last.take(np.arange(chains) % n_modes), []
+    with progress_bar(count, "Sampling" if is_shown else None) as advance:
+        for _ in range(count):
+            now = gibbs.parameters(states(now))
+            now = now.sorted_by(key(now))
+            drawn.append(now)
+            advance(1)
+    return drawn
+
+
+def _described(made: ReadyMade, modes: Runs, found: list[int]) -> str:
+    variables = made.variables(modes.last)
+    names = [name for name in ("mu", "phi", "sigma", "rate") if name in variables]
+    return "; ".join(
+        ", ".join(
+            f"{name} ≈ {np.array2string(variables[name][mode], precision=3)}" for name in names
         )
-    values, labels = _read(y)
+        for mode in found
+    )
+
+
+def _require_all_modes(made: ReadyMade, modes: Runs, visits: Array, idata: xr.DataTree) -> None:
+    """Refuse a run of NUTS that has missed a mode in which the Gibbs sampler spent time."""
+    found = [mode for mode in np.unique(visits) if np.mean(visits == mode) > _NOTABLE]
+    if len(found) < 2:
+        return
+    reached = nearest_modes(modes, made.parameters(idata["posterior"].to_dataset()))
+    if any(np.mean(reached == mode) < np.mean(visits == mode) / _MOST_NEGLECT for mode in found):
+        raise ModelError(
+            f"The posterior has {len(found)} modes, and NUTS has not covered them all: "
+            f"{_described(made, modes, found)}. Leave out the keywords that only NUTS knows; the "
+            "Gibbs sampler jumps between modes."
+        )
+
+
+def _require_crossings(made: ReadyMade, modes: Runs, visits: Array) -> None:
+    """Refuse draws whose shares of the modes say only where the chains began."""
+    found = [mode for mode in np.unique(visits) if np.mean(visits == mode) > _NOTABLE]
+    crossings = [np.count_nonzero(np.diff(visits == mode)) for mode in found]
+    if len(found) < 2 or min(crossings) >= _FEWEST_CROSSINGS:
+        return
+    raise ModelError(
+        f"The posterior has {len(found)} modes that fit about equally well, and the chains do not "
+        f"cross between them, so their shares are unknown: {_described(made, modes, found)}. The data "
+        "probably have another number of regimes. Change n_states, or write a model with "
+        "cr.HiddenMarkov whose priors choose."
+    )
+
+
+def _as_trace(made: ReadyMade, draws: Parameters, chains: int) -> xr.DataTree:
+    variables = {}
+    for name, values in made.variables(draws).items():
+        dims = DIMS.get(name, ("state",)[: values.ndim - 1])
+        variables[name] = ((*SAMPLE_DIMS, *dims), values.reshape(chains, -1, *values.shape[1:]))
+    coords = {"chain": range(chains), "draw": range(len(draws.P) // chains), **made.coords}
+    attrs = {
+        "sample_dims": list(SAMPLE_DIMS),
+        "inference_library": "pymc_confreg",
+        "inference_library_version": metadata.version("pymc-confreg"),
+    }
+    return xr.DataTree.from_dict({"posterior": xr.Dataset(variables, coords, attrs)})
+
+
+def _by_nuts(
+    made: ReadyMade, key: str, draws: Parameters, seed: int, given: dict[str, Any]
+) -> xr.DataTree:
+    """Run NUTS from a draw of the Gibbs sampler."""
+    # nutpie cannot carry every kind of label, and the draws have no time dimension anyway.
+    numbered = {dim: range(len(index)) for dim, index in made.observed_labels.items()}
+    # With the data in shared variables, the compiled code is cached for all other data too.
+    plain = made.model(key, numbered, hold=pytensor.shared)
+    variables = made.variables(draws)
+    start = {variable.name: variables[variable.name][-1] for variable in plain.free_RVs}
+    options = {"chains": 4, "nuts_sampler": "nutpie", "initvals": start} | given
+    if options["nuts_sampler"] == "nutpie":
+        options.setdefault("compile_kwargs", {"jitter_rvs": set()})
+    return pm.sample(model=plain, random_seed=seed, **options)
+
+
+def _read(y: Any, n_states: int, emission: str, sigma: str, lags: int) -> ReadyMade:
+    is_poisson = check_choice("emission", emission, ("normal", "poisson")) == "poisson"
+    shares_sigma = check_choice("sigma", sigma, ("shared", "by_state")) == "shared"
+    n_states, lags = check_count("n_states", n_states, least=2), check_count("lags", lags, least=0)
+    if n_states > MAX_STATES or lags > MAX_LAGS:
+        raise LimitError(
+            f"fit takes up to {MAX_STATES} states and {MAX_LAGS} lags. For more, write a model "
+            "with cr.HiddenMarkov."
+        )
+    if is_poisson and (lags or not shares_sigma):
+        raise ConfregError("lags and sigma are for emission='normal'. Use it, or cr.HiddenMarkov.")
+    values, labels = _labelled(y)
     seen = values[~np.isnan(values)]
-    if emission == "poisson" and ((seen < 0).any() or (seen != seen.round()).any()):
+    if is_poisson and ((seen < 0).any() or (seen != seen.round()).any()):
         raise ConfregError(
             "emission='poisson' needs counts: whole numbers from 0 up. Use emission='normal'."
         )
     distinct = len(np.unique(seen))
-    if distinct <= (n_states if emission == "normal" else 1):
+    if distinct <= (1 if is_poisson else n_states):
         raise ConfregError(
             f"y has {distinct} distinct values, which {n_states} states would fit with no noise "
             "at all. Use fewer states, or cr.HiddenMarkov with a discrete emission."
         )
-    start = _best_start(np.atleast_2d(values), n_states, emission, np.random.default_rng(seed))
-    # nutpie cannot carry every kind of label, and the draws have no time dimension anyway.
-    numbered = {dim: range(len(index)) for dim, index in labels.items()}
-    # With the data in shared variables, the compiled code is cached for all other data too.
-    plain = _build(values, numbered, n_states, emission, hold=pytensor.shared)
-    options = {
-        "chains": 4,
-        "nuts_sampler": "nutpie",
-        "compile_kwargs": {"jitter_rvs": set()},
-    } | sample_kwargs
-    idata = pm.sample(model=plain, initvals=start, random_seed=seed, **options)
-    stamps = {
-        dim: index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
-        for dim, index in labels.items()
-    }
-    idata["observed_data"] = xr.DataTree(xr.Dataset({"y": (list(labels), values)}, stamps))
-    return idata, _build(values, labels, n_states, emission)
+    if lags and (seen.size < values.size or values.shape[-1] < lags + 2):
+        raise ConfregError(
+            f"With lags={lags}, y needs at least {lags + 2} values and no gaps, and its sequences "
+            "one length. Fit its longest complete stretch, or cut the sequences to one length."
+        )
+    return ReadyMade(values, own_lengths(y), labels, n_states, is_poisson, shares_sigma, lags)
 
 
-def _read(y: Any) -> tuple[Array, dict[str, pd.Index]]:
+def _labelled(y: Any) -> tuple[Array, dict[str, pd.Index]]:
     if isinstance(y, pd.DataFrame):
         if y.shape[1] != 1:
             raise ConfregError(
@@ -120,88 +271,3 @@ def _read(y: Any) -> tuple[Array, dict[str, pd.Index]]:
     return values, dict(
         zip(["sequence", "time"][-values.ndim :], map(pd.RangeIndex, values.shape), strict=True)
     )
-
-
-def _build(
-    values: Array,
-    labels: dict[str, Any],
-    n_states: int,
-    emission: str,
-    hold: Callable[[Any], Any] = np.asarray,
-) -> pm.Model:
-    low, high = hold(np.nanmin(values)), hold(np.nanmax(values))
-    rising = pm.distributions.transforms.ordered
-    with pm.Model(
-        coords={"state": range(n_states), "next_state": range(n_states), **labels}, model=None
-    ) as model:
-        P = pm.Dirichlet("P", np.ones((n_states, n_states)), dims=("state", "next_state"))
-        if emission == "normal":
-            mu = pm.Normal("mu", (low + high) / 2, high - low, dims="state", transform=rising)
-            precision = pm.Gamma("precision", 2, pm.Gamma("b", 0.2, 10 / (high - low) ** 2))
-            law = pm.Normal.dist(mu, pm.Deterministic("sigma", precision**-0.5))
-        else:
-            law = pm.Poisson.dist(pm.Exponential("rate", 1 / high, dims="state", transform=rising))
-        HiddenMarkov("y", P, law, observed=hold(values), dims=tuple(labels))
-    return model
-
-
-def _best_start(
-    sequences: Array, n_states: int, emission: str, rng: np.random.Generator
-) -> dict[str, Any]:
-    """Run EM briefly from many starts, and the best few to their end."""
-    # Stretches spread over a long record show all of its regimes, as its beginning may not.
-    if sequences.size > _START_VALUES and sequences.shape[1] > 500:
-        stretches = sequences[:, : sequences.shape[1] // 100 * 100].reshape(-1, 100)
-        sequences = stretches[
-            np.unique(np.linspace(0, len(stretches) - 1, _START_VALUES // 100).astype(int))
-        ]
-    seen = sequences[~np.isnan(sequences)]
-    middles = (np.arange(n_states) + 0.5) / n_states
-    means = [np.quantile(seen, middles), seen.min() + np.ptp(seen) * middles]
-    while len(means) < _STARTS:
-        chosen = [rng.choice(seen)]
-        while len(chosen) < n_states:
-            gaps = np.min(np.abs(seen[:, None] - chosen), axis=1) ** 2 + 1e-12 * seen.var()
-            chosen.append(rng.choice(seen, p=gaps / gaps.sum()))
-        means.append(np.array(chosen))
-    stays = (0.0, 0.8)
-    runs: list[tuple[float, Array, Array, float]] = [
-        (
-            0.0,
-            stays[i % 2] * np.eye(n_states) + (1 - stays[i % 2]) / n_states,
-            mean,
-            seen.std() / n_states,
-        )
-        for i, mean in enumerate(means)
-    ]
-    for rounds, kept in ((15, 4), (100, 1)):
-        runs = sorted(
-            (_em(sequences, *run[1:], emission, rounds) for run in runs), key=lambda run: -run[0]
-        )[:kept]
-    _, P, mean, sd = runs[0]
-    order = np.argsort(mean)
-    start = {"P": P[np.ix_(order, order)]}
-    mean = mean[order] + 0.01 * sd * np.arange(1, n_states + 1)
-    return start | (
-        {"mu": mean, "precision": sd**-2, "b": 2 * sd**2}
-        if emission == "normal"
-        else {"rate": mean}
-    )
-
-
-def _em(
-    sequences: Array, P: Array, mean: Array, sd: float, emission: str, rounds: int
-) -> tuple[float, Array, Array, float]:
-    present, y = ~np.isnan(sequences)[..., None], np.nan_to_num(sequences)[..., None]
-    first, floor = np.full((1, len(P)), 1 / len(P)), 1e-6 * np.nanstd(sequences)
-    for _ in range(rounds):
-        if emission == "normal":
-            log_lik = -0.5 * ((y - mean) / sd) ** 2 - np.log(sd)
-        else:
-            log_lik = special.xlogy(y, mean + 1e-3) - mean
-        total, smoothed, d_P, *_ = forward_backward(log_lik * present, P[None, None], first)
-        counts, weights = P * d_P.sum(axis=(0, 1)) + 0.5, smoothed * present
-        P, mass = counts / counts.sum(axis=1, keepdims=True), weights.sum(axis=(0, 1))
-        mean = ((weights * y).sum(axis=(0, 1)) + 1e-6 * mean) / (mass + 1e-6)
-        sd = max(np.sqrt((weights * (y - mean) ** 2).sum() / mass.sum()), floor)
-    return total.sum(), P, mean, sd

@@ -1,5 +1,6 @@
 """Rolling a hidden Markov model forward: states first, then one emission for each step."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -26,10 +27,11 @@ from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.noise import categorical, uniform
 from pymc_confreg.errors import ConfregError, ModelError, check_count, listing
 from pymc_confreg.forecasting.growth import Axis, Ties, connect_series
-from pymc_confreg.forecasting.series import Series, continue_series
+from pymc_confreg.forecasting.series import HiddenStates, Series, continue_series
 from pymc_confreg.hmm import recursions
 from pymc_confreg.hmm.decoding import as_stack, chain_inputs, find_variable
 from pymc_confreg.hmm.distribution import HiddenMarkovRV
+from pymc_confreg.hmm.emissions import IndependentRV, parameters_of
 from pymc_confreg.layout.cells import check_cells, output
 from pymc_confreg.simulators.compiled import GraphSimulator
 from pymc_confreg.simulators.function import combine_outputs
@@ -44,9 +46,16 @@ type Ahead = Callable[[Value, int], Value]
 time_axis.register(HiddenMarkovRV, lambda op, variable: variable.ndim - op.ndim_supp)
 
 
-def _last_filtered(log_lik: Array, P: Array, first: Array) -> Array:
+def _last_filtered(ends: Array, log_lik: Array, P: Array, first: Array) -> Array:
+    """Return the filtered law of each sequence at its step in ``ends``."""
     filtered = recursions.forward_backward(*as_stack(log_lik, P, first))[-1]
-    return filtered[:, -1].reshape(-1, *log_lik.shape[1:-2], log_lik.shape[-1])
+    last = filtered[np.arange(len(filtered)), np.resize(ends, len(filtered))]
+    return last.reshape(-1, *log_lik.shape[1:-2], log_lik.shape[-1])
+
+
+def _smoothed(log_lik: Array, P: Array, first: Array) -> Array:
+    smoothed = recursions.forward_backward(*as_stack(log_lik, P, first))[1]
+    return smoothed.reshape(-1, *log_lik.shape[1:])
 
 
 def _by_sequence(x: Array, batch: tuple[int, ...], core: int, lanes: int) -> Array:
@@ -162,6 +171,9 @@ def _states(start: Value, P: Value, steps: int) -> Value:
 
 def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Ahead) -> Value:
     op, axis = emission.owner.op, len(states.shape) - 1
+    if isinstance(op, IndependentRV):
+        parts = [_emit(part, states, lower, ahead) for part in emission.owner.inputs]
+        return join([elementwise(np.multiply, part, 1.0).expand(-1) for part in parts], -1)
     if not isinstance(op, RandomVariable):
         return _by_state(ahead(lower(emission), axis), states)
     symbols = []
@@ -187,13 +199,32 @@ def _connect(op: HiddenMarkovRV, node: Apply, time: Axis, ties: Ties) -> None:
 @continue_series.register
 def _continue(op: HiddenMarkovRV, series: Series) -> Value:
     inputs = chain_inputs(series.written, series.past, series.lower)
-    filtered = apply(ops.Stacked(_last_filtered), *inputs)
+    ends = np.array(op.lengths or [0]) - 1
+    filtered = apply(ops.Stacked(functools.partial(_last_filtered, ends)), *inputs)
     last = categorical(filtered.shape[:-1], filtered)
     P, _, emission = series.inputs[:3]
+    if op.lengths:
+        _require_no_clock(series)
+        series.notes.append(
+            f"Each sequence of {series.written.name!r} goes on from its own end; the labels of time "
+            "are those of the longest."
+        )
     states = _states(last, series.ahead(series.lower(P), series.axis), series.steps)
-    series.states["_state"] = states, filtered.shape[-1]
+    series.states["_state"] = HiddenStates(states, apply(ops.Stacked(_smoothed), *inputs))
     series.dtype = emission.dtype
     return _emit(emission, states, series.lower, series.ahead)
+
+
+def _require_no_clock(series: Series) -> None:
+    """Refuse sequences of unequal length whose parameters vary in time."""
+    P, _, emission = series.inputs[:3]
+    varying = [P, *parameters_of(emission)]
+    if any(one.ndim > series.axis and series.lower(one).shape[series.axis] > 1 for one in varying):
+        raise ModelError(
+            f"The sequences of {series.written.name!r} end at different times, but its parameters "
+            "vary in time, so it is unclear which go with each one's next steps. Forecast one "
+            "sequence at a time, or pass an array padded with NaN for a common clock."
+        )
 
 
 def from_state(

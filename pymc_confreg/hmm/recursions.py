@@ -1,16 +1,167 @@
-"""The recursions over time, for one sequence.
+"""The recursions over time.
 
-``log_lik`` is (time, state). ``P`` is (time, from, to), where ``P[t]`` leads into step t, or has
-one matrix.
+For one sequence, ``log_lik`` is (time, state). ``P`` is (time, from, to), where ``P[t]`` leads into
+step t, or has one matrix. The forward pass works with probabilities, which is fast. It turns to
+logarithms only at the entries where those could underflow: structural zeros and outliers.
 """
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.compilation import machine
 
-# While every predicted probability is above this, whatever underflows is too small to matter later.
+# While a probability is above this, whatever underflowed in its sum is too small to matter.
 _SAFE = 1e-100
+
+
+class Laws(NamedTuple):
+    """What the forward pass leaves for each step.
+
+    ``predicted`` is the law before the step's observation; an entry too small to be safe holds its
+    logarithm, and so is negative. ``filtered`` is the law after it. The observation's density is
+    ``evidence`` times exp(``top``).
+    """
+
+    predicted: Array
+    filtered: Array
+    top: Array
+    evidence: Array
+
+
+@subroutine(allocates=True)
+def new_laws(n: int, k: int) -> Laws:
+    """Make room for sequences of up to ``n`` steps."""
+    return Laws(np.empty((n, k)), np.empty((n, k)), np.empty(n), np.empty(n))
+
+
+@subroutine
+def _log_joint(log_lik: Array, predicted: Array, t: int, j: int) -> float:
+    prior = predicted[t, j]
+    return log_lik[t, j] + (math.log(prior) if prior > 0 else prior)
+
+
+@subroutine
+def _log_move(log_lik: Array, P: Array, laws: Laws, t: int, i: int, j: int) -> float:
+    """Return the log-probability of state i at t − 1 and j at t, given what came before t."""
+    log_evidence = laws.top[t - 1] + math.log(laws.evidence[t - 1])
+    log_filtered = _log_joint(log_lik, laws.predicted, t - 1, i) - log_evidence
+    return log_filtered + math.log(P[min(t, len(P) - 1), i, j])
+
+
+@subroutine
+def _step_in_logs(log_lik: Array, P: Array, first: Array, laws: Laws, t: int) -> float:
+    """Work out the small entries of a step again, and its joint law. Return that law's sum."""
+    k, top, evidence = len(first), -math.inf, 0.0
+    for j in range(k):
+        if not laws.predicted[t, j] > _SAFE:
+            prior = -math.inf if t else math.log(first[j])
+            for i in range(k if t else 0):
+                prior = np.logaddexp(prior, _log_move(log_lik, P, laws, t, i, j))
+            laws.predicted[t, j] = prior
+        joint = _log_joint(log_lik, laws.predicted, t, j)
+        top = top if joint <= top else joint + 0 * min(abs(top), 1.0)
+    laws.top[t] = top
+    for j in range(k):
+        laws.filtered[t, j] = math.exp(_log_joint(log_lik, laws.predicted, t, j) - top)
+        evidence += laws.filtered[t, j]
+    return evidence
+
+
+@subroutine
+def forward(log_lik: Array, P: Array, first: Array, laws: Laws) -> float:
+    """Fill the laws, and return the log-likelihood. If that is not finite, the laws are NaN."""
+    predicted, filtered, top = laws.predicted, laws.filtered, laws.top
+    n, k = log_lik.shape
+    flat = filtered.flat
+    for t in range(n):
+        largest = log_lik[t, 0]
+        for j in range(1, k):
+            largest = max(largest, log_lik[t, j])
+        top[t] = largest
+        for j in range(k):
+            filtered[t, j] = log_lik[t, j] - largest
+    for i in range(n * k):
+        flat[i] = machine.exp(flat[i])
+    total, product, stride = 0.0, 1.0, int(len(P) > 1)
+    for t in range(n):
+        evidence, is_safe = 0.0, True
+        for j in range(k):
+            prior = 0.0 if t else first[j]
+            for i in range(k if t else 0):
+                prior += filtered[t - 1, i] * P[t * stride, i, j]
+            is_safe &= prior > _SAFE
+            predicted[t, j] = prior
+            filtered[t, j] *= prior
+            evidence += filtered[t, j]
+        if not (is_safe and evidence > _SAFE):
+            evidence = _step_in_logs(log_lik, P, first, laws, t)
+            if not evidence > 0:
+                for i in range(n * k):
+                    flat[i] = math.nan
+                return -math.inf if top[t] == -math.inf else math.nan
+        laws.evidence[t] = evidence
+        inverse = 1 / evidence
+        for j in range(k):
+            filtered[t, j] *= inverse
+        total, product = total + top[t], product * evidence
+        if product < _SAFE:
+            total, product = total + math.log(product), 1.0
+    return total + math.log(product)
+
+
+@subroutine
+def _came_from(log_lik: Array, P: Array, laws: Laws, t: int, i: int, j: int) -> float:
+    """Return the probability of state i at t − 1, given a state j at t whose prediction is small."""
+    return math.exp(_log_move(log_lik, P, laws, t, i, j) - laws.predicted[t, j])
+
+
+@subroutine
+def _smooth(log_lik: Array, P: Array, laws: Laws, smoothed: Array, d_P: Array) -> None:
+    """Fill the smoothed laws, from zeros, and add to the gradient by P. That at a zero is 0."""
+    n, k = log_lik.shape
+    stride = int(len(P) > 1)
+    for j in range(k):
+        smoothed[n - 1, j] = laws.filtered[n - 1, j]
+    for t in range(n - 1, 0, -1):
+        for j in range(k):
+            if laws.predicted[t, j] > 0:
+                ratio = smoothed[t, j] / laws.predicted[t, j]
+                for i in range(k):
+                    slope = laws.filtered[t - 1, i] * ratio
+                    smoothed[t - 1, i] += slope * P[t * stride, i, j]
+                    d_P[t * stride, i, j] += slope
+                continue
+            for i in range(k if smoothed[t, j] > 0 else 0):
+                if P[t * stride, i, j] > 0:
+                    pair = smoothed[t, j] * _came_from(log_lik, P, laws, t, i, j)
+                    smoothed[t - 1, i] += pair
+                    d_P[t * stride, i, j] += pair / P[t * stride, i, j]
+
+
+@subroutine
+def draw_path(log_lik: Array, P: Array, laws: Laws, uniforms: Array, path: Array) -> None:
+    """Draw the states given all observations, from the last one back."""
+    n, k = log_lik.shape
+    stride, state, running = int(len(P) > 1), 0, 0.0
+    for i in range(k - 1):
+        running += laws.filtered[n - 1, i]
+        state += running <= uniforms[n - 1]
+    path[n - 1] = state
+    for t in range(n - 1, 0, -1):
+        j, state, running = state, 0, 0.0
+        if laws.predicted[t, j] > 0:
+            level = uniforms[t - 1] * laws.predicted[t, j]
+            for i in range(k - 1):
+                running += laws.filtered[t - 1, i] * P[t * stride, i, j]
+                state += running <= level
+        else:
+            for i in range(k - 1):
+                running += _came_from(log_lik, P, laws, t, i, j)
+                state += running <= uniforms[t - 1]
+        path[t - 1] = state
 
 
 @kernel
@@ -22,129 +173,32 @@ def forward_backward(
     The gradient for ``log_lik`` is the smoothed law. ``P`` and ``first`` may have one entry for all
     sequences.
     """
-    n = len(log_lik)
-    total, filtered, smoothed = np.empty(n), np.empty(log_lik.shape), np.zeros(log_lik.shape)
-    d_P, d_first = np.zeros((n, P.shape[1], P.shape[2], P.shape[3])), np.zeros((n, first.shape[1]))
-    for i in range(n):
-        arrays = (
-            log_lik[i],
-            P[i % len(P)],
-            first[i % len(first)],
-            filtered[i],
-            smoothed[i],
-            d_P[i],
-            d_first[i],
-        )
-        total[i] = _scaled(*arrays)
-        if np.isnan(total[i]):
-            total[i] = _in_logs(*arrays)
+    count, n, k = log_lik.shape
+    total, filtered, smoothed = np.empty(count), np.empty((count, n, k)), np.zeros((count, n, k))
+    d_P, d_first = np.zeros((count, P.shape[1], k, k)), np.zeros((count, k))
+    predicted, _, top, evidence = new_laws(n, k)
+    for s in range(count):
+        own_P, own_first = P[min(s, len(P) - 1)], first[min(s, len(first) - 1)]
+        laws = Laws(predicted, filtered[s], top, evidence)
+        total[s] = forward(log_lik[s], own_P, own_first, laws)
+        if math.isfinite(total[s]):
+            _smooth(log_lik[s], own_P, laws, smoothed[s], d_P[s])
+        for j in range(k):
+            d_first[s, j] = smoothed[s, 0, j] / own_first[j] if own_first[j] > 0 else 0.0
     return total, smoothed, d_P, d_first, filtered
 
 
-@kernel(fastmath={"contract"})
-def _scaled(
-    log_lik: Array,
-    P: Array,
-    first: Array,
-    filtered: Array,
-    smoothed: Array,
-    d_P: Array,
-    d_first: Array,
-) -> float:
-    """Work with probabilities, which is fast. Give NaN, with the gradients untouched, where that is not safe."""
-    n, k = log_lik.shape
-    total, product, stride = 0.0, 1.0, int(len(P) > 1)
-    for t in range(n):
-        top = log_lik[t, 0]
-        for j in range(1, k):
-            top = max(top, log_lik[t, j])
-        for j in range(k):
-            filtered[t, j] = log_lik[t, j] - top
-        total += top
-    flat = filtered.reshape(-1)
-    for i in range(len(flat)):
-        flat[i] = machine.exp(flat[i])
-    predicted = np.empty((n, k))
-    for t in range(n):
-        evidence = 0.0
-        for j in range(k):
-            prior = 0.0 if t else first[j]
-            for i in range(k if t else 0):
-                prior += filtered[t - 1, i] * P[t * stride, i, j]
-            if not prior > _SAFE and (t or prior != 0):
-                return np.nan
-            predicted[t, j] = prior
-            filtered[t, j] *= prior
-            evidence += filtered[t, j]
-        if not evidence > _SAFE:
-            return np.nan
-        inverse = 1 / evidence
-        for j in range(k):
-            filtered[t, j] *= inverse
-        product *= evidence
-        if product < _SAFE:
-            total, product = total + np.log(product), 1.0
-    ratio = np.empty(k)
-    for j in range(k):
-        smoothed[n - 1, j] = filtered[n - 1, j]
-    for t in range(n - 1, 0, -1):
-        for j in range(k):
-            ratio[j] = smoothed[t, j] / predicted[t, j]
-        for i in range(k):
-            ahead, here = 0.0, filtered[t - 1, i]
-            for j in range(k):
-                ahead += P[t * stride, i, j] * ratio[j]
-                d_P[t * stride, i, j] += here * ratio[j]
-            smoothed[t - 1, i] = here * ahead
-    for j in range(k):
-        d_first[j] = smoothed[0, j] / first[j] if first[j] > 0 else 0.0
-    return total + np.log(product)
-
-
 @kernel
-def _in_logs(
-    log_lik: Array,
-    P: Array,
-    first: Array,
-    filtered: Array,
-    smoothed: Array,
-    d_P: Array,
-    d_first: Array,
-) -> float:
-    """Do the same with logarithms, for structural zeros and outliers. The gradient at a zero is 0."""
-    n, k = log_lik.shape
-    log_P, stride = np.log(P), int(len(P) > 1)
-    log_predicted, log_filtered, total = np.full((n, k), -np.inf), np.empty((n, k)), 0.0
-    for t in range(n):
-        evidence = -np.inf
-        for j in range(k):
-            prior = -np.inf if t else np.log(first[j])
-            for i in range(k if t else 0):
-                if P[t * stride, i, j] != 0:
-                    prior = np.logaddexp(prior, log_filtered[t - 1, i] + log_P[t * stride, i, j])
-            log_predicted[t, j] = prior
-            evidence = np.logaddexp(evidence, prior + log_lik[t, j])
-        if not evidence > -np.inf:
-            filtered[:] = np.nan
-            return evidence
-        for j in range(k):
-            log_filtered[t, j] = log_predicted[t, j] + log_lik[t, j] - evidence
-            filtered[t, j] = np.exp(log_filtered[t, j])
-        total += evidence
-    for j in range(k):
-        smoothed[n - 1, j] = filtered[n - 1, j]
-    for t in range(n - 1, 0, -1):
-        for i in range(k):
-            for j in range(k):
-                if smoothed[t, j] > 0 and P[t * stride, i, j] > 0:
-                    pair = smoothed[t, j] * np.exp(
-                        log_filtered[t - 1, i] + log_P[t * stride, i, j] - log_predicted[t, j]
-                    )
-                    smoothed[t - 1, i] += pair
-                    d_P[t * stride, i, j] += pair / P[t * stride, i, j]
-    for j in range(k):
-        d_first[j] = smoothed[0, j] / first[j] if first[j] > 0 else 0.0
-    return total
+def sample_backward(log_lik: Array, P: Array, first: Array, uniforms: Array) -> Array:
+    """Draw a path for each of a stack of sequences, given all its observations."""
+    count, n, k = log_lik.shape
+    laws, paths = new_laws(n, k), np.zeros((count, n), np.int64)
+    for s in range(count):
+        if not math.isfinite(forward(log_lik[s], P[s], first[s], laws)):
+            paths[s, 0] = -1
+            continue
+        draw_path(log_lik[s], P[s], laws, uniforms[s], paths[s])
+    return paths
 
 
 @kernel
@@ -163,28 +217,4 @@ def viterbi(log_lik: Array, log_P: Array, log_first: Array) -> Array:
     path = np.full(n, np.argmax(best))
     for t in range(n - 1, 0, -1):
         path[t - 1] = came_from[t, path[t]]
-    return path
-
-
-@kernel
-def sample_backward(log_lik: Array, P: Array, first: Array, gumbels: Array) -> Array:
-    """Draw a path given all observations. It works with logarithms, by the Gumbel-max trick, so nothing underflows."""
-    n, k = log_lik.shape
-    log_P, joint = np.log(P), np.full((n, k), -np.inf)
-    for t in range(n):
-        for j in range(k):
-            for i in range(k if t else 0):
-                joint[t, j] = np.logaddexp(joint[t, j], joint[t - 1, i] + log_P[t % len(P), i, j])
-            joint[t, j] = (joint[t, j] if t else np.log(first[j])) + log_lik[t, j]
-    path = np.zeros(n, np.int64)
-    for t in range(n - 1, -1, -1):
-        best = -np.inf
-        for i in range(k):
-            score = (
-                joint[t, i]
-                + gumbels[t, i]
-                + (log_P[(t + 1) % len(P), i, path[t + 1]] if t + 1 < n else 0.0)
-            )
-            if score > best:
-                best, path[t] = score, i
     return path

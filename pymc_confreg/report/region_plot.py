@@ -150,7 +150,11 @@ def plot_region(
         times = past_times.append(track.times) if len(past) else track.times
         places = time_places(times)
         x, cells = places[len(past) :], track.cells
-        if len(past):
+        if len(past) and track.n_states:
+            canvas.dots(
+                "likeliest past state", places[: len(past)], past, target, 3, color=canvas.ink
+            )
+        elif len(past):
             canvas.draw(
                 "line", "observed", places[: len(past)], past, target, color=canvas.ink, width=1.2
             )
