@@ -1,7 +1,11 @@
 """The progress bar."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
+
+# A run shows no bar for so long.
+QUIET_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -14,3 +18,15 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total)
         yield lambda done: bar.update(task, completed=done)
+
+
+def counted(title: str, total: int, is_shown: bool) -> Iterator[int]:
+    """Count up to ``total``, with a bar once that takes long."""
+    began, advance = time.monotonic(), None
+    with contextlib.ExitStack() as stack:
+        for done in range(total):
+            if is_shown and not advance and time.monotonic() - began > QUIET_SECONDS:
+                advance = stack.enter_context(progress_bar(title, total))
+            if advance:
+                advance(done)
+            yield done

@@ -31,7 +31,7 @@ class Parameters(NamedTuple):
         return Parameters(*(values[chains] for values in self))
 
     def sorted_by(self, key: Array) -> Parameters:
-        """Number each chain's states by a rising key."""
+        """Put each chain's states in the order of a key."""
         order, chain = np.argsort(key, axis=1), np.arange(len(key))[:, None]
         P = self.P[chain[..., None], order[:, :, None], order[:, None]]
         return Parameters(P, self.coefficients[chain, order], self.scales[chain, order], self.b)

@@ -11,7 +11,7 @@ import pytensor
 import xarray as xr
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.engine.progress import progress_bar
+from pymc_confreg.engine.progress import counted
 from pymc_confreg.errors import ConfregError, LimitError, ModelError, check_choice, check_count
 from pymc_confreg.hmm.conjugate import Parameters
 from pymc_confreg.hmm.distribution import own_lengths, padded
@@ -139,12 +139,10 @@ def _sample(
     key, n_modes = made.keys[name], len(modes.last.P)
     states = Jumps(gibbs, modes.last, key).states if n_modes > 1 else gibbs.states
     now, drawn = modes.last.take(np.arange(chains) % n_modes), []
-    with progress_bar(count, "Sampling" if is_shown else None) as advance:
-        for _ in range(count):
-            now = gibbs.parameters(states(now))
-            now = now.sorted_by(key(now))
-            drawn.append(now)
-            advance(1)
+    for _ in counted("Sampling", count, is_shown):
+        now = gibbs.parameters(states(now))
+        now = now.sorted_by(key(now))
+        drawn.append(now)
     return drawn
 
 
