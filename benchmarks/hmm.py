@@ -1,4 +1,4 @@
-"""Hidden Markov models, beside a forward algorithm in ``scan``, dynamax and JAX."""
+"""Hidden Markov models, beside a forward algorithm in ``scan``, dynamax, hmmlearn and JAX."""
 
 import functools
 
@@ -107,17 +107,35 @@ def effective_draws():
     return {"ours": ours, "scan": (theirs, own / other)}
 
 
-@case("hmm.fit: the paper's data")
-def fit():
-    y = paper_hmm.training_data(0)
-    by_scan = lambda: pm.sample(
-        model=normal_model(y, 5, True),
-        chains=4,
-        nuts_sampler="nutpie",
-        compile_kwargs={"jitter_rvs": set()},
-        **QUIET,
-    )
-    return {"ours": lambda: cr.hmm.fit(y, 5, **QUIET), "scan": by_scan}
+@case("hmm.fit: 2 states, 1,000 values", k=2, n=1000)
+@case("hmm.fit: 5 states, 1,000 values", k=5, n=1000)
+@case("hmm.fit: 3 states, 10,000 values", k=3, n=10_000)
+@case("hmm.fit: 2 states, 100,000 values", k=2, n=100_000)
+@case("hmm.fit: 5 states, 100,000 values", k=5, n=100_000)
+def fit(k, n, draws=500):
+    """The whole posterior, beside the best of ten point estimates by EM."""
+    rng = np.random.default_rng(1)
+    moves = (rng.random(n) < 0.1) * rng.integers(1, k, n)
+    y = rng.normal(2.0 * (moves.cumsum() % k), 0.6)
+
+    @functools.cache
+    def note_ess():
+        import arviz_stats
+
+        idata = cr.hmm.fit(y, k, draws=draws, **QUIET)[0]
+        note(f"ESS of the means {float(arviz_stats.ess(idata, var_names=['mu'])['mu'].min()):.0f}")
+
+    def by_em():
+        from hmmlearn.hmm import GaussianHMM
+
+        note_ess()
+        options = {"n_iter": 100, "implementation": "scaling"}
+        fits = [
+            GaussianHMM(k, "tied", random_state=i, **options).fit(y[:, None]) for i in range(10)
+        ]
+        return max(fits, key=lambda one: one.monitor_.history[-1])
+
+    return {"ours": lambda: cr.hmm.fit(y, k, draws=draws, **QUIET), "hmmlearn": by_em}
 
 
 @case("hmm.state_probabilities: 4,000 draws, 100 values", n=100)
@@ -194,13 +212,3 @@ def rollouts(n=300_000, steps=100):
         **QUIET,
     )
     return {"ours": ours, "JAX": lambda: in_jax()()}
-
-
-if __name__ == "__main__":
-    found = 0
-    for seed in range(20):
-        idata, _ = cr.hmm.fit(
-            paper_hmm.training_data(seed), 5, random_seed=seed, draws=200, progressbar=False
-        )
-        found += bool((abs(idata.posterior["mu"].mean("draw") - paper_hmm.MEANS) < 0.3).all())
-    print(f"Every chain is in the right mode for {found} of 20 seeds")

@@ -2,10 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 # A run shows no bar for so long.
-QUIET_SECONDS = 2
+_QUIET_SECONDS = 2.0
 
 
 @contextlib.contextmanager
@@ -20,13 +20,14 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda done: bar.update(task, completed=done)
 
 
-def counted(title: str, total: int, is_shown: bool) -> Iterator[int]:
-    """Count up to ``total``, with a bar once that takes long."""
+def with_progress[T](
+    items: Iterable[T], title: str, total: int, stack: contextlib.ExitStack
+) -> Iterator[T]:
+    """Show a bar once the run has turned out to be long."""
     began, advance = time.monotonic(), None
-    with contextlib.ExitStack() as stack:
-        for done in range(total):
-            if is_shown and not advance and time.monotonic() - began > QUIET_SECONDS:
-                advance = stack.enter_context(progress_bar(title, total))
-            if advance:
-                advance(done)
-            yield done
+    for done, item in enumerate(items, 1):
+        if advance is None and done < total and time.monotonic() - began > _QUIET_SECONDS:
+            advance = stack.enter_context(progress_bar(title, total))
+        if advance:
+            advance(done)
+        yield item

@@ -1,7 +1,6 @@
 """The loop over blocks: on threads or an executor, in order, with bounded work in flight."""
 
 import contextlib
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +12,10 @@ import numpy as np
 from pymc_confreg.arrays import Array
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.interrupts import interrupts_deferred
-from pymc_confreg.engine.progress import progress_bar
+from pymc_confreg.engine.progress import with_progress
 from pymc_confreg.engine.workers import Job, Remote, Task, run_blocks
 from pymc_confreg.errors import check_count
 from pymc_confreg.threads import available_cores, keep_freed_memory, one_blas_thread
-
-_QUIET_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,12 @@ class Runner:
                     seconds=0.02,
                 )
             stack.callback(results.close)
-            yield _with_progress(results, batch, stack) if self.progressbar else results
+            title = f"Simulating {batch.n:,} trajectories"
+            yield (
+                with_progress(results, title, batch.n_blocks, stack)
+                if self.progressbar
+                else results
+            )
 
     def collect(
         self, batch: Batch, prepare: Callable[[Array], Array] = lambda values: values
@@ -95,17 +97,3 @@ def _in_order(
     finally:
         for task in pending:
             task.cancel()
-
-
-def _with_progress(
-    results: Iterator[Any], batch: Batch, stack: contextlib.ExitStack
-) -> Iterator[Any]:
-    """Show a bar once the run has turned out to be long."""
-    began, advance = time.monotonic(), None
-    for done, result in enumerate(results, 1):
-        if advance is None and done < batch.n_blocks and time.monotonic() - began > _QUIET_SECONDS:
-            title = f"Simulating {batch.n:,} trajectories"
-            advance = stack.enter_context(progress_bar(title, batch.n_blocks))
-        if advance:
-            advance(done)
-        yield result

@@ -70,7 +70,7 @@ class Family:
         products, count = tallies.products, tallies.products[..., 0, 0]
         if self.is_poisson:
             return 1 + products[..., -1, 0], self.prior_rate + count
-        weights = np.concatenate([-coefficients, np.ones_like(count)[..., None]], axis=-1)
+        weights = np.concatenate([-coefficients, np.ones_like(coefficients[..., :1])], axis=-1)
         squares = np.einsum("...a,...ab,...b->...", weights, products, weights).clip(min=0)
         if self.shares_sigma:
             count, squares = count.sum(-1, keepdims=True), squares.sum(-1, keepdims=True)

@@ -1,5 +1,6 @@
 """Fitting the ready-made hidden Markov models, over all their modes."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
@@ -11,7 +12,7 @@ import pytensor
 import xarray as xr
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.engine.progress import counted
+from pymc_confreg.engine.progress import with_progress
 from pymc_confreg.errors import ConfregError, LimitError, ModelError, check_choice, check_count
 from pymc_confreg.hmm.conjugate import Parameters
 from pymc_confreg.hmm.distribution import own_lengths, padded
@@ -139,10 +140,13 @@ def _sample(
     key, n_modes = made.keys[name], len(modes.last.P)
     states = Jumps(gibbs, modes.last, key).states if n_modes > 1 else gibbs.states
     now, drawn = modes.last.take(np.arange(chains) % n_modes), []
-    for _ in counted("Sampling", count, is_shown):
-        now = gibbs.parameters(states(now))
-        now = now.sorted_by(key(now))
-        drawn.append(now)
+    with contextlib.ExitStack() as stack:
+        for _ in (
+            with_progress(range(count), "Sampling", count, stack) if is_shown else range(count)
+        ):
+            now = gibbs.parameters(states(now))
+            now = now.sorted_by(key(now))
+            drawn.append(now)
     return drawn
 
 

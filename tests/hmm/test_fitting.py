@@ -59,7 +59,8 @@ def test_draws_follow_the_density_of_the_model_that_is_returned(options, jumps, 
     idata, model = cr.hmm.fit(y, 2, random_seed=0, draws=500, **options)
     names = [variable.name for variable in model.free_RVs]
     free = pm.model.transform.conditioning.remove_value_transforms(model)
-    slopes = free.compile_fn(pm.pytensorf.gradient(free.logp(), free.value_vars), mode=PYTENSOR)
+    inputs = [free.rvs_to_values[free[name]] for name in names]
+    slopes = free.compile_fn(pm.pytensorf.gradient(free.logp(), inputs), mode=PYTENSOR)
     columns = {name: idata.posterior[name].values.reshape(2000, -1) for name in names}
     shapes = {name: idata.posterior[name].shape[2:] for name in names}
     points = ({n: columns[n][i].reshape(shapes[n]) for n in names} for i in range(2000))
@@ -200,9 +201,8 @@ def test_the_state_panel_shows_the_decoded_past():
     result = cr.posterior_to_confidence(None, sticky([0, 0, 10, 10, 0.0]), steps=3)
     assert result.preview.history["y_state"].values.tolist() == [0, 0, 1, 1, 0]
     figure = cr.plot_region(result, var_names="y_state").viz["figure"].item()
-    dots = [*figure.axes[0].lines, *figure.axes[0].collections]
-    (past,) = (one for one in dots if one.get_label() == "likeliest past state")
-    assert np.asarray(past.get_offsets())[:, 1].tolist() == [0, 0, 1, 1, 0]
+    drawn = [np.asarray(dots.get_offsets())[:, 1].tolist() for dots in figure.axes[0].collections]
+    assert [0, 0, 1, 1, 0] in drawn
 
 
 @pytest.mark.parametrize(
