@@ -44,7 +44,9 @@ def _decided(suspect: Suspect, longer: Stretching) -> Stretching:
     has_data = any(variable.name in horizon.given for variable in inputs)
     is_given = alone.meets(horizon.resized) or (is_presumed and has_data)
     # Where a fixed index reaches is known, and an array that has its axis of time has no second.
-    if (suspect.has_fixed_index and not is_given) or inputs & growth.variables:
+    timed = inputs & growth.variables
+    is_second = any(axis.of in timed and axis not in growth for axis in alone.rows)
+    if (suspect.has_fixed_index and not is_given) or is_second:
         return longer
     if not (is_presumed or is_given or 2 * length > time or alone.meets(ties.counted)):
         return longer

@@ -33,3 +33,9 @@ def test_a_model_has_an_answer_if_and_only_if_more_rows_leave_its_past_alone(see
     [whole] = evaluate(longer.model, [point])
     start = whole.take(range(past.shape[frame.time_axis]), axis=frame.time_axis)
     assert np.allclose(start, past, rtol=1e-9) == recipe.has_answer("future")
+
+
+def test_a_scan_reads_on_in_an_array_that_is_cut_to_the_length_of_time():
+    recipe = compose(1463)
+    assert "trend > convolve > prefix scan" in str(recipe)
+    assert judge(recipe, "steps").verdict == "right"
