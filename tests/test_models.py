@@ -5,8 +5,9 @@ import pymc as pm
 import pytest
 from scipy import stats
 
-from models import neural_network, nile, panel, volatility
-from tests.helpers import RISK, resampled
+import pymc_confreg as cr
+from models import dosing, neural_network, nile, panel, volatility
+from tests.helpers import RISK, posterior, resampled
 
 N = 100_000
 
@@ -71,3 +72,20 @@ def test_default_regions_hold_what_they_say(example, by_hand, monkeypatch):
     variance = held * (1 - held) * (1 / N + 1 / certificate.n_effective)
     assert np.all(abs(held - certificate.coverage) < stats.norm.isf(RISK) * np.sqrt(variance))
     assert np.all(stats.binom.cdf(held * N, N, 0.95) > RISK)
+
+
+def test_the_chosen_regimen_keeps_new_subjects_in_the_window():
+    draws = posterior(typical=(np.log([*dosing.TYPICAL.values()]), 0.03), spread=[0.15] * 3)
+    candidates = {amount: dosing.new_subject(draws, amount) for amount in (500, 300)}
+    choice = cr.choose(candidates, dosing.window(), prob=0.9, n_samples=2000, random_seed=0)
+    assert choice.label == 300
+
+    rng, hours = np.random.default_rng(0), np.arange(0, 72.01, 0.05)
+    logs = rng.normal(resampled(draws, 2000, rng)["typical"], 0.15)
+    own = dict(zip(dosing.TYPICAL, np.exp(logs.T)[..., None], strict=True))
+    for amount, result in choice.results.items():
+        level = sum(dosing.concentration(own, amount, hours - given) for given in range(0, 72, 12))
+        left = (level > dosing.WINDOW[1]) | ((level < dosing.WINDOW[0]) & (hours >= 48))
+        missed = round(2000 * (1 - result.certificate.coverage))
+        table = [[missed, 2000 - missed], [left.any(axis=1).sum(), (~left.any(axis=1)).sum()]]
+        assert stats.fisher_exact(table).pvalue > RISK

@@ -16,6 +16,9 @@ from pymc_confreg.arrays import Array
 PRECISION_SHAPE, B_SHAPE, B_RATE = 2.0, 0.2, 10.0
 # A drawn probability or scale of exactly 0 would have no logarithm.
 _SMALLEST = 1e-300
+# A mean square residual is known no better than this. A state whose precision nears its inverse
+# has collapsed onto values that repeat, where the likelihood has no bound.
+_ROUNDING, COLLAPSED = 1e-17, 1e14
 
 
 class Parameters(NamedTuple):
@@ -71,7 +74,8 @@ class Family:
         if self.is_poisson:
             return 1 + products[..., -1, 0], self.prior_rate + count
         weights = np.concatenate([-coefficients, np.ones_like(coefficients[..., :1])], axis=-1)
-        squares = np.einsum("...a,...ab,...b->...", weights, products, weights).clip(min=0)
+        squares = np.einsum("...a,...ab,...b->...", weights, products, weights)
+        squares = np.maximum(squares, _ROUNDING * count)
         if self.shares_sigma:
             count, squares = count.sum(-1, keepdims=True), squares.sum(-1, keepdims=True)
         return PRECISION_SHAPE + count / 2, b[..., None] + squares / 2

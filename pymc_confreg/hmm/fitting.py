@@ -17,7 +17,7 @@ from pymc_confreg.errors import ConfregError, LimitError, ModelError, check_choi
 from pymc_confreg.hmm.conjugate import Parameters
 from pymc_confreg.hmm.distribution import own_lengths, padded
 from pymc_confreg.hmm.gibbs import Gibbs
-from pymc_confreg.hmm.modes import Jumps, Runs, find_modes, nearest_modes
+from pymc_confreg.hmm.modes import Jumps, Runs, find_modes, has_collapsed, nearest_modes
 from pymc_confreg.hmm.ready_made import DIMS, ReadyMade
 from pymc_confreg.layout.labels import as_index, guess_time_dim
 from pymc_confreg.seeds import read_seed
@@ -117,6 +117,12 @@ def fit(
     # Chain by chain, as a trace has them.
     drawn_by_chain = np.arange(draws * chains).reshape(draws, chains).T.ravel()
     everything = Parameters.join(drawn).take(drawn_by_chain)
+    if not made.is_poisson and has_collapsed(everything).any():
+        raise ModelError(
+            "A state fits some of y with no noise at all, as when one value repeats exactly, so "
+            "the posterior has no finite mass. Use sigma='shared' or fewer states, mark those "
+            "values as NaN, or add noise as large as their rounding."
+        )
     visits = nearest_modes(modes, everything).reshape(chains, draws)
     if is_nuts:
         idata = _by_nuts(made, key, everything, seed, given)

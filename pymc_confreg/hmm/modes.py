@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.hmm.conjugate import Parameters, Tallies
+from pymc_confreg.hmm.conjugate import COLLAPSED, Parameters, Tallies
 from pymc_confreg.hmm.gibbs import Gibbs, Step
 from pymc_confreg.hmm.sweeps import Record
 
@@ -29,6 +29,11 @@ _WIDENING = 0.4
 
 # Numbers the states of each chain.
 type Key = Callable[[Parameters], Array]
+
+
+def has_collapsed(now: Parameters) -> Array:
+    """Mark the chains in which a state has no noise left."""
+    return (now.scales > COLLAPSED).any(axis=1)
 
 
 def features(now: Parameters) -> Array:
@@ -51,7 +56,11 @@ class Runs:
         steps = steps[len(steps) // 2 :]
         draws = [step.parameters.sorted_by(key(step.parameters)) for step in steps]
         heights = np.mean([step.log_likelihood for step in steps], axis=0)
-        return cls(draws[-1], heights, np.array([features(draw) for draw in draws]))
+        return cls(
+            draws[-1],
+            np.where(has_collapsed(draws[-1]), -np.inf, heights),
+            np.array([features(draw) for draw in draws]),
+        )
 
     def distinct(self, margin: float) -> Array:
         """Pick the best chain in each mode that is within a margin of the best of all."""

@@ -27,7 +27,7 @@ class Kind(IntEnum):
     ABOVE = 0  # The mode is g > 0.
     FLOOR = 1  # The mode is ⌊g⌋.
     EXPONENT = 2  # Of a function that is flat far from 0, so that a bump can hide there.
-    DIVISOR = 3
+    DIVISOR = 3  # Where it is small, a rate such as y / (K + y) changes abruptly.
     PHASE = 4
 
 

@@ -109,9 +109,11 @@ class Field:
 
         try:
             rate = traced("f", call)["rate"]
-        except (TypeError, IndexError) as error:
+        except ConfregError:
+            raise
+        except (TypeError, IndexError, ValueError) as error:
             raise ModelError(
-                f"f(y, t, p) must be written in PyTensor, with pt.where for if: {error}"
+                f"f(y, t, p) must be written in PyTensor, with pt.where for if and np.where: {error}"
             ) from error
         own = [self.y, self.t, *p.used.values()]
         strays = [v for v in graph_inputs([rate]) if v not in own and not isinstance(v, Constant)]

@@ -54,11 +54,11 @@ class Method:
 
 
 class Filtered(NamedTuple):
-    """Solutions, any covariances (time, state, state, lane), and the mean number of steps."""
+    """Solutions, any covariances (time, state, state, lane), and the steps of each tile."""
 
     values: Array
     covariances: Array
-    steps: float
+    steps: Array
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Filter(ops.Operation):
     """From Taylor coefficients, parameters and doses to a joint sample of the solution.
 
     With ``has_extremes`` there are three: the solution, and its lowest and highest values since
-    the time before.
+    the time before. ``room`` is the number of steps to expect.
     """
 
     problem: Problem
@@ -74,6 +74,7 @@ class Filter(ops.Operation):
     method: Method
     times: Array
     has_extremes: bool = False
+    room: int = _FIRST_ROOM
     random = True
 
     def __call__(self, rng: np.random.Generator, lanes: int, *inputs: Array) -> Array:
@@ -110,6 +111,7 @@ class Filter(ops.Operation):
             *(np.array(x, float, order="C") for x in tiled),
             *noise_tables(int(method.order)),
             self.times.copy(),
+            self.room,
             rng,
             *results,
         )
@@ -117,7 +119,7 @@ class Filter(ops.Operation):
             np.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], tiles * WIDTH)[..., :lanes]
             for x in results
         )
-        return Filtered(values, covariances, steps / tiles)
+        return Filtered(values, covariances, steps)
 
 
 @kernel
@@ -129,16 +131,17 @@ def _solve_tiles(
     at_end: Array,
     series: Array,
     times: Array,
+    room: int,
     rng: np.random.Generator,
     values: Array,
     covariances: Array,
-) -> int:
+) -> Array:
     """Solve tile after tile, and count their steps. A solve that fails is NaN throughout."""
     settings, control, kinds, atol = problem
     order, d = len(at_end) - 1, len(atol)
     duration = control.end - control.t0
-    record = new_record(int(duration / settings.dt) + 2 if settings.dt else _FIRST_ROOM, order, d)
-    scale, deepest, all_steps = np.zeros(WIDTH), np.zeros(d), 0
+    record = new_record(int(duration / settings.dt) + 2 if settings.dt else room, order, d)
+    scale, deepest, all_steps = np.zeros(WIDTH), np.zeros(d), np.zeros(len(taylor))
     for a in range(d):
         deepest[a] = DEEPEST
     for i in range(len(taylor)):
@@ -152,7 +155,7 @@ def _solve_tiles(
                 record = new_record(min(4 * len(record.span), int(control.max_steps)), order, d)
             else:
                 own_control, own_atol = until(control, control.end, DEEPEST), deepest
-        all_steps += steps
+        all_steps[i] = steps
         _set_scale(tile, settings, record.span[:steps], scale)
         path, extremes = values[i, 0], values[i, 1:]
         _begin_outputs(taylor[i], path, extremes)

@@ -43,6 +43,9 @@ _PATIENCE, _UNSTABLE, _UNSTABLE_WEIGHT, _TESTED_EVERY = 400, 1.5, 150, 3
 _TRIAL_STEPS, _WORTHWHILE = 10, 2.0
 # ``max_steps`` holds between two events, and this multiple of it in all.
 _MOST_STRETCHES = 100
+# The stages of a careful approach to a switch, and the share by which the first stops short.
+_FAR, _NEARING, _CROSSING = range(3)
+_SHORT_OF = 0.01
 
 
 class Solver(NamedTuple):
@@ -95,6 +98,16 @@ def _exit_of_step(solver: Solver, t: float, h: float) -> tuple[float, bool]:
         for power in range(DEGREE):
             solver.path[1 + power, a] = table[PATH + power, a, 0]
     return first_exit(solver.watcher, 0, solver.path, t, h)
+
+
+@subroutine
+def _set_velocity(solver: Solver, share: float, h: float) -> None:
+    """Differentiate the last step's polynomial."""
+    for a in range(solver.path.shape[1]):
+        total = 0.0
+        for power in range(DEGREE, 0, -1):
+            total = total * share + power * solver.path[power, a]
+        solver.slopes.velocity[a] = total / h
 
 
 @subroutine
@@ -173,7 +186,7 @@ def integrate(
     h, memory, previous, time_sunk = 1e-3 * (control.end - t), 0.0, 0.0, 0.0
     is_fresh, method = True, Method(False, 0, 0 if is_always_implicit else _PATIENCE, 0.0)
     allowed_steps = control.max_steps + (control.end - t) / max(longest, 1e-300)
-    steps, all_steps = 0, 0
+    steps, all_steps, approach = 0, 0, _FAR
     while waiting < len(times):
         while next_time(schedule) <= t + instant(control, t):
             dose(space, watcher, slopes, schedule, t)
@@ -216,6 +229,14 @@ def integrate(
         if share < 1 and not is_switch:
             h, previous = share * length, 0.0
             continue
+        # Between its stages a stiff state is off its slow path, and could cross a switch again on
+        # the way back. So for a gradient, one step stops short of it, and a small one takes it.
+        needs_care = is_switch and is_implicit and space.n_columns > 1 and approach != _CROSSING
+        if needs_care and share > _SHORT_OF and share * length > 1e3 * instant(control, t):
+            h, previous, approach = (1 - _SHORT_OF) * share * length, 0.0, _NEARING
+            continue
+        approach = _CROSSING if approach == _NEARING and not is_switch else _FAR
+        h = 3 * _SHORT_OF * length if approach == _CROSSING else h
         if is_switch:
             reached = watcher.work[0, watcher.d]
             interpolate(space, share, END)
@@ -234,10 +255,12 @@ def integrate(
         if is_switch:
             if chatters(watcher, 0, t, control.t0):
                 return Failure.CHATTERS, t
-            cross(space, watcher, slopes, t)
+            _set_velocity(solver, share, length)
+            cross(space, watcher, slopes, t, is_implicit)
             is_fresh = True
             continue
-        method = _next_method(space, method, length, h, steps)
+        if approach == _FAR:
+            method = _next_method(space, method, length, h, steps)
         if is_implicit:
             evaluate_anywhere(space, START, t, RATES)
         else:

@@ -24,11 +24,13 @@ from pymc_confreg.ode.workspace import (
 class Slopes(NamedTuple):
     """The code for the switches' quantities and their slopes, laid out as the field's, and room.
 
-    ``dose_columns`` has, for each dose, the columns of its time, amount and duration; 0 for none.
+    ``velocity`` is y′ on the way into a switch. ``dose_columns`` has, for each dose, the columns of
+    its time, amount and duration; 0 for none.
     """
 
     code: int
     work: Array
+    velocity: Array
     delays: Array
     held: Array
     dose_columns: Array
@@ -68,7 +70,7 @@ def _find_delays(space: Workspace, watcher: Watcher, slopes: Slopes, k: int) -> 
     first = space.n_inputs + n + k
     speed = slopes.work[first + d * n]
     for b in range(d):
-        speed += slopes.work[first + b * n] * space.table[RATES, b, 0]
+        speed += slopes.work[first + b * n] * slopes.velocity[b]
     for column in range(1, space.n_columns):
         parameter = column - space.first_fitted
         shift = 0.0
@@ -80,8 +82,11 @@ def _find_delays(space: Workspace, watcher: Watcher, slopes: Slopes, k: int) -> 
 
 
 @subroutine
-def cross(space: Workspace, watcher: Watcher, slopes: Slopes, t: float) -> None:
-    """Change the modes where the watcher has found a switch, one switch at a time."""
+def cross(space: Workspace, watcher: Watcher, slopes: Slopes, t: float, is_stiff: bool) -> None:
+    """Change the modes where the watcher has found a switch, one switch at a time.
+
+    If it ``is_stiff``, f magnifies the state's error, so the velocity is kept as it was given.
+    """
     work, d = watcher.work[0], watcher.d
     first = space.n_inputs
     for a in range(d):
@@ -90,6 +95,8 @@ def cross(space: Workspace, watcher: Watcher, slopes: Slopes, t: float) -> None:
     for k in range(watcher.n_modes if space.n_columns > 1 else 0):
         mode = mode_of(watcher.kinds[k], work[first + k])
         if mode != work[d + 1 + k]:
+            for a in range(0 if is_stiff else d):
+                slopes.velocity[a] = space.table[RATES, a, 0]
             _find_delays(space, watcher, slopes, k)
             for j in range(watcher.n_modes):
                 slopes.held[j] = work[first + j]

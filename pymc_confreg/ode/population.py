@@ -99,7 +99,7 @@ def _new_solver(
     return Solver(
         space,
         new_watcher(code[1], d, n_inputs, kinds, 1),
-        Slopes(code[2], slope_work, np.zeros(n_columns), np.zeros(n_modes), columns),
+        Slopes(code[2], slope_work, np.zeros(d), np.zeros(n_columns), np.zeros(n_modes), columns),
         new_schedule(doses, d),
         new_linear(d, blocks),
         np.zeros((1 + DEGREE, d)),

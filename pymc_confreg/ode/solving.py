@@ -21,7 +21,7 @@ from pymc_confreg.ode.field import Field
 from pymc_confreg.ode.operation import Solve
 from pymc_confreg.ode.population import DOSE_INPUTS
 from pymc_confreg.ode.problem import MAX_STEPS, Problem
-from pymc_confreg.ode.schedule import TIME
+from pymc_confreg.ode.schedule import SUBJECT, TIME
 from pymc_confreg.ode.starting import try_start
 from pymc_confreg.simulators.compiled import as_tensor
 
@@ -130,7 +130,9 @@ def solve(
     if is_population:
         subjects = _read_subjects(subjects, len(now))
         each = {"y0": pt.atleast_2d(start), **{f"params[{n!r}]": v for n, v in used.items()}}
-        rows = _by_row(each, subjects, _now(columns[-1]))
+        rows = _by_row(each, subjects, _now(columns[SUBJECT]))
+        if has_own_doses:
+            columns[SUBJECT] = _among(each, columns[SUBJECT])
     else:
         subjects, rows = pt.zeros(1), flat([start, *used.values()])[None]
     inputs = [rows, times, subjects, reading.dose_table(columns)]
@@ -156,7 +158,13 @@ def _now(variable: Variable) -> Array:
 
 
 def _shape(variable: Variable) -> tuple[int, ...]:
-    return Reference().shape(variable) if None in variable.type.shape else variable.type.shape
+    if None not in variable.type.shape:
+        return variable.type.shape
+    if not all(isinstance(one, Constant | SharedVariable) for one in graph_inputs([variable])):
+        raise ConfregError(
+            "The shape of y0 or a parameter is unknown. Give it with pt.specify_shape."
+        )
+    return Reference().shape(variable)
 
 
 def _names_subjects(doses: Any) -> bool:
@@ -166,8 +174,12 @@ def _names_subjects(doses: Any) -> bool:
 
 def _read_start(y0: Any, states: Sequence[str] | None) -> Variable:
     """Read y0. States that are listed one by one may each have a value for each subject."""
-    y0 = reading.by_state("y0", y0, states) if isinstance(y0, Mapping) else y0
-    if isinstance(y0, list | tuple) and any(isinstance(entry, Variable) for entry in y0):
+    is_by_state = isinstance(y0, Mapping)
+    y0 = reading.by_state("y0", y0, states) if is_by_state else y0
+    if isinstance(y0, list | tuple):
+        has_tensors = any(isinstance(entry, Variable) for entry in y0)
+        is_by_state = is_by_state or has_tensors or len({np.ndim(entry) for entry in y0}) > 1
+    if is_by_state:
         entries = [as_tensor(entry).astype("float64") for entry in y0]
         return pt.stack(pt.broadcast_arrays(*entries), axis=-1)
     return as_tensor(y0).astype("float64")
@@ -179,6 +191,12 @@ def _read_subjects(subjects: Any, n_rows: int) -> Variable:
     if values.shape != (n_rows,):
         raise ConfregError(f"There are {n_rows} times, but subjects has shape {values.shape}.")
     return as_tensor(subjects).astype("int64")
+
+
+def _among(values: Mapping[str, Variable], dosed: Variable) -> Variable:
+    """Pass on the doses' subjects by a look-up, which fails if a forecast leaves one of them out."""
+    several = [value for value in values.values() if value.ndim and _shape(value)[0] > 1]
+    return pt.arange(several[0].shape[0])[dosed.astype("int64")] if several else dosed
 
 
 def _by_row(values: Mapping[str, Variable], subjects: Variable, dosed: Array) -> Variable:

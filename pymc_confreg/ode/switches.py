@@ -7,18 +7,19 @@ look for it.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_confreg.compilation.inlining import Inliner, copied
+from pymc_confreg.compilation.reference import Reference
 from pymc_confreg.compilation.walking import Walk
 from pymc_confreg.errors import ModelError
 from pymc_confreg.ode.events import Kind
@@ -220,13 +221,13 @@ class Cutter(Walk[Variable]):
         """Watch the argument of a smooth operation that can be flat on both sides of a bump."""
         if name in _FLAT_FAR_AWAY:
             self.watched.append(Watched(Kind.EXPONENT, first))
-        elif name in ("TrueDiv", "Reciprocal") and self._can_dip(last):
+        elif name in ("TrueDiv", "Reciprocal") and last in self.moving:
             self.watched.append(Watched(Kind.DIVISOR, last))
         elif name == "Pow" and last in self.moving:
             self.watched.append(Watched(Kind.EXPONENT, last * pt.log(abs(first) + 1e-300)))
         elif name == "Pow" and self._behind(first, _WAVES):
             self.watched.append(Watched(Kind.EXPONENT, last * (first**2 - 1) / 2))
-        elif name == "Pow" and self._can_dip(first):
+        elif name == "Pow" and self._may_divide(first, last):
             self.watched.append(Watched(Kind.DIVISOR, first))
 
     def _behind(self, variable: Variable, names: Sequence[str]) -> list[Apply]:
@@ -234,27 +235,24 @@ class Cutter(Walk[Variable]):
         found = [one.owner for one in ancestors([variable]) if one.owner]
         return [node for node in found if _name(node) in names and self.moving & set(node.inputs)]
 
-    def _can_dip(self, variable: Variable) -> bool:
-        """Recognise the likes of 1 + ((t − c) / w)², which is small only for a while."""
-        powers = self._behind(variable, ("Pow", "Sqr", "Mul"))
-        bases = [
-            node.inputs[0]
-            for node in powers
-            if _name(node) != "Mul" or sum(one in self.moving for one in node.inputs) > 1
-        ]
-        return any(self._behind(base, ("Sub", "Add")) for base in bases)
+    def _may_divide(self, base: Variable, exponent: Variable) -> bool:
+        """Tell a power of a sum that may be negative, as in (K + y) ** -1."""
+        is_positive = (number := _number(exponent)) is not None and bool(np.all(number > 0))
+        return not is_positive and bool(self._behind(base, ("Sub", "Add")))
+
+
+def _number(variable: Variable) -> Any:
+    """Return the value of a variable that is computed from constants alone, or else None."""
+    is_fixed = all(isinstance(one, Constant) for one in graph_inputs([variable]))
+    return Reference()(variable) if is_fixed else None
 
 
 def _with_finite_slopes(node: Apply) -> Variable:
     """Give a power of exactly 0 the slopes of its limit, or 0, where PyTensor's would be NaN."""
     base = node.inputs[0]
     exponent = node.inputs[1] if len(node.inputs) > 1 else pt.constant(0.5, dtype="float64")
-    sources = list(ancestors([exponent]))
-    numbers = [one for one in sources if not one.owner]
-    if all(isinstance(one, Constant) and not np.any(one.data % 1) for one in numbers):
-        names = {_name(one.owner) for one in sources if one.owner}
-        if names <= {"DimShuffle", "Cast", "Neg"}:
-            return node.outputs[0]
+    if (number := _number(exponent)) is not None and not np.any(number % 1):
+        return node.outputs[0]
     is_zero = pt.eq(base, 0)
     safe = copied(node, [pt.where(is_zero, pt.ones_like(base), base), *node.inputs[1:]]).outputs[0]
     at_zero = pt.where(exponent < 0, np.inf, pt.eq(exponent, 0) + base * pt.eq(exponent, 1))

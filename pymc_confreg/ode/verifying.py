@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_confreg.arrays import Array
-from pymc_confreg.errors import ModelError
+from pymc_confreg.errors import LimitError, ModelError
 from pymc_confreg.ode.control import NEGLIGIBLE, Failure
 from pymc_confreg.ode.filtering import Filter
 from pymc_confreg.ode.problem import describe_failure
@@ -26,6 +26,8 @@ _FLOOR = 1e-3
 # of the spread between draws, and a multiple of the tolerance.
 _SDS, _OF_SPREAD, _OF_TOLERANCE = 3, 1e-3, 10
 _REFINEMENTS, _FINEST_RTOL = 4, 1e-11
+# Later solves get room for this multiple of the steps that the checked ones took.
+_SPARE_ROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,17 @@ def verify(uncertain: Uncertain, n_draws: int) -> Verdict:
         tried = replace(whole, problem=problem)
         sparse = replace(tried, times=whole.times[rows])
         mean, covariance, steps = sparse.moments(len(peaks.T), *inputs)
+        _refuse_long_runs(whole, steps, np.isnan(mean) & ~np.isnan(exact))
+        tried = replace(
+            tried, room=int(min(_SPARE_ROOM * steps.max() + 2, problem.control.max_steps))
+        )
         sd = np.sqrt(np.einsum("taal->tal", covariance).clip(min=0))
         with np.errstate(all="ignore"):
             difference = np.abs(mean - exact)
             is_wrong = ~(difference <= _SDS * sd + allowance) & ~(np.isnan(mean) & np.isnan(exact))
             error = np.fmax.reduce(difference / peaks, axis=None, initial=0)
         if not is_wrong.any():
-            return Verdict(tried, len(peaks.T), steps, float(error), None)
+            return Verdict(tried, len(peaks.T), steps.mean(), float(error), None)
         control = problem.control._replace(rtol=problem.control.rtol / 10)
         if whole.method.dt or control.rtol < _FINEST_RTOL:
             break
@@ -86,7 +92,17 @@ def verify(uncertain: Uncertain, n_draws: int) -> Verdict:
         f"state {list(uncertain.labels['state'])[at[1]]!r}, and a finer solve by another method "
         f"{exact[at]:.6g}."
     )
-    return Verdict(tried, len(peaks.T), steps, float(error), fault)
+    return Verdict(tried, len(peaks.T), steps.mean(), float(error), fault)
+
+
+def _refuse_long_runs(whole: Filter, steps: Array, is_lost: Array) -> None:
+    most = whole.problem.control.max_steps
+    if is_lost.any() and steps.max() >= most:
+        raise LimitError(
+            f"With {whole.problem.task.d} states at order {whole.method.order}, the filter takes up "
+            f"to {most:,.0f} steps, and this problem needs more. Raise rtol or atol, or put "
+            "cr.ode.solve in a PyMC model and use cr.from_pymc, which is quicker and has no such limit."
+        )
 
 
 def _median(values: Array) -> Array:
@@ -128,7 +144,7 @@ def _reference(whole: Filter, inputs: list[Array], times: Array) -> tuple[Array,
     subjects = np.zeros((1, len(everywhere)))
     solved = whole.problem.finer().solve(given, everywhere[None], subjects, regimens)
     for report in solved.reports:
-        if report[0] in (Failure.CHATTERS, Failure.TOO_MANY_STEPS):
+        if report[0] in (Failure.CHATTERS, Failure.TOO_MANY_STEPS) or solved.reports[:, 0].all():
             raise ModelError(f"A solve fails {describe_failure(report)}")
     values = np.moveaxis(solved.values[..., 0], 0, -1)
     return values[: len(times)], np.abs(values[len(times) :]).max(axis=0)

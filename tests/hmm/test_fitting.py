@@ -107,6 +107,16 @@ def test_regimes_of_volatility_are_numbered_by_it():
     assert cr.posterior_to_confidence(idata, model, steps=3).delta == 0.05
 
 
+def test_values_that_repeat_exactly():
+    y = switching(600, (0, 0), (1, 4))
+    y[::40] = 0
+    sigma = cr.hmm.fit(y, 2, sigma="by_state", random_seed=0)[0].posterior["sigma"]
+    np.testing.assert_allclose(sigma.mean(["chain", "draw"]), [1, 4], rtol=0.2)
+    y[100:500] = 0
+    with pytest.raises(cr.ModelError, match="repeats exactly"):
+        cr.hmm.fit(y, 2, sigma="by_state", random_seed=0)
+
+
 def test_a_switching_autoregression():
     y = switching(400, (0, 0), (1, 1), (0.9, -0.5))
     series = pd.Series(y, pd.date_range("2020-01-01", periods=400))

@@ -188,6 +188,26 @@ def test_a_new_regimen_for_a_new_subject():
     np.testing.assert_allclose(paths["blood"][7], expected[:, 1], rtol=1e-5)
 
 
+def test_a_selected_subject_does_not_get_the_doses_of_another():
+    model, draws = population()
+    with pytest.raises(cr.ModelError, match="index is past"):
+        cr.from_pymc(
+            draws, model, "blood", data={"times": [2], "of": [0]}, coords={"subject": ["c"]}
+        )
+
+
+def test_a_start_for_each_subject_by_state():
+    options = {"times": [1, 1], "t0": 0, "subjects": [1, 0], "params": {"ka": 1}, "states": STATES}
+    found = by_solve(oral, y0={"gut": 0, "blood": np.array([1.0, 2])}, **options)
+    np.testing.assert_allclose(found[:, 1], np.exp(-0.2) * np.array([2, 1]), rtol=1e-5)
+
+
+def test_more_steps_than_the_filter_can_keep():
+    doses = {"time": np.arange(3000.0), "amount": 1}
+    with pytest.raises(cr.LimitError, match="from_pymc"):
+        cr.from_ode(None, lambda y, t, p: -9 * y, y0=0, times=[3000], doses=doses)
+
+
 def test_steps_go_on_through_later_doses():
     doses = {"time": [0, 2.5, 4.5], "amount": [10, 20, 30]}
     with pm.Model(coords={"hour": np.arange(1, 4)}) as model:

@@ -5,9 +5,10 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import pymc_confreg as cr
+from tests.compilation.running import PYTENSOR
 from tests.helpers import posterior
 from tests.ode.solving import BOTH, assert_gradient
 
@@ -126,6 +127,34 @@ def test_gradients_cross_switches(f):
         return cr.ode.solve(f, y0=theta[2], times=[0, 1, 3.1, 6], params=params, rtol=1e-10)
 
     assert_gradient(solution, [1.7, 0.6, 0.9])
+
+
+@pytest.mark.parametrize("solver", BOTH)
+@pytest.mark.parametrize(
+    "saturation",
+    [lambda y: y / (1e-4 + y), lambda y: y * (1e-9 + y) ** -1, lambda y: y**2 / (1e-6 + y**2)],
+)
+def test_saturated_elimination_stops_at_0(saturation, solver):
+    options = {"y0": 0, "times": [31, 49], "doses": {"time": [0, 48], "amount": 100}}
+    found = solver(lambda y, t, p: -5 * saturation(y), **options)
+    np.testing.assert_allclose(found[:, 0], [0, 95], atol=1e-3)
+
+
+@pytest.mark.parametrize("solver", BOTH)
+def test_a_divisor_may_pass_0_where_the_quotient_is_finite(solver):
+    f = lambda y, t, p: pt.sin(t - np.sqrt(2)) / (t - np.sqrt(2) + 1e-300)
+    exact = special.sici(3 - np.sqrt(2))[0] + special.sici(np.sqrt(2))[0]
+    assert solver(f, y0=0, times=[0, 3])[1, 0] == pytest.approx(exact, rel=1e-4)
+
+
+@pytest.mark.parametrize("speed", [1e3, 1e9])
+def test_a_gradient_crosses_a_switch_on_a_stiff_state(speed):
+    """The second state follows exp(−0.2 t), and the third is its time above a level."""
+    f = lambda y, t, p: [-0.1 * y[0], speed * (y[0] ** 2 - y[1]), y[1] > p["level"]]
+    level = pt.dscalar()
+    above = cr.ode.solve(f, y0=[1, 1, 0], times=[0, 20], params={"level": level})[1, 2]
+    slope = pt.grad(above, level).eval({level: 0.5}, mode=PYTENSOR)
+    assert slope == pytest.approx(-1 / (0.2 * 0.5), rel=1e-3)
 
 
 def in_a_scan(y, t, p):
