@@ -11,12 +11,13 @@ import pymc as pm
 import xarray as xr
 
 from pymc_confreg.arrays import as_names
+from pymc_confreg.binding.graph import ModelGraph
 from pymc_confreg.certification.checking import Check, of_forecasts
 from pymc_confreg.certification.shaping import check_options, confidence_region
 from pymc_confreg.certification.simulation import simulate
 from pymc_confreg.engine.tasks import run_tasks
 from pymc_confreg.errors import ConfregError, ModelError, NotCertifiableError, check_count, listing
-from pymc_confreg.forecasting.entry import from_pymc
+from pymc_confreg.forecasting.entry import default_names, from_pymc
 from pymc_confreg.forecasting.outcomes import real_outcomes
 from pymc_confreg.layout.windows import Table, Window, rolling_windows
 from pymc_confreg.results.result import CertifiedRegion
@@ -50,13 +51,13 @@ class _Forecaster:
         model = self._built(window.past)
         futures = [self._built(rows) for rows in window.with_placeholders()]
         idata = self.fit(model=model, random_seed=seed) if model.free_RVs else None
-        trace = read_trace(idata)
-        simulator, other = (from_pymc(trace, model, self.var_names, future=one) for one in futures)
+        trace, names = read_trace(idata), self.var_names or default_names(ModelGraph(model))
+        simulator, other = (from_pymc(trace, model, names, future=one) for one in futures)
         _refuse_leaks(simulator, other, window.targets)
         whole = self._built(window.whole)
         outcome = real_outcomes(trace, model, whole, simulator.outputs)
         # Placeholders stay within the past's range, so they never move a record or the like.
-        informed = from_pymc(trace, model, self.var_names, future=whole)
+        informed = from_pymc(trace, model, names, future=whole)
         _refuse_leaks(simulator, informed, window.targets)
         if self.derive:
             simulator = Derived(simulator, self.derive)

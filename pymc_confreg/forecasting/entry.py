@@ -92,7 +92,7 @@ def from_pymc(
         )
     trace = with_aligned_draws(trace, model.basic_RVs, model)
     graph = ModelGraph(model)
-    requested = request.var_names or _default_names(graph)
+    requested = request.var_names or default_names(graph)
     request = replace(request, data={} if data is None else dict(data))
     try:
         answer = _answer(Provenance(graph, trace), _model_names(model, requested, request), request)
@@ -156,7 +156,8 @@ def _model_names(model: pm.Model, requested: list[str], request: Request) -> lis
     return list(dict.fromkeys(names))
 
 
-def _default_names(graph: ModelGraph) -> list[str]:
+def default_names(graph: ModelGraph) -> list[str]:
+    """List the observed variables, by the names that the user gave them."""
     split = {f"{variable.name}_observed" for variable in graph.gappy}
     names = [v.name for v in (*graph.model.observed_RVs, *graph.gappy) if v.name not in split]
     if not names:

@@ -178,6 +178,16 @@ def _new_times(longer: LongerModel, new_labels: NewLabels) -> dict[str, pd.Index
     return times
 
 
+def _ending_together(past: Array, lengths: Sequence[int] | None) -> Array:
+    """Move series that go on from their own ends up to the forecast's start."""
+    if lengths is None:
+        return past
+    moved = np.full(past.shape, np.nan)
+    for row, length in enumerate(lengths):
+        moved[row, past.shape[1] - length :] = past[row, :length]
+    return moved
+
+
 def _likeliest_states(laws: Value, n_draws: int) -> Array:
     """Decode the past for plots, from a few draws."""
     index = np.unique(np.linspace(0, n_draws - 1, _DECODED_DRAWS).astype(int))
@@ -197,6 +207,7 @@ def _described(continuation: Continuation, new_labels: NewLabels, n_draws: int) 
         labels = {**bound.data.labels, time_dim: times[time_dim]}
         series = continuation.series_of(root)
         dtype = series.dtype if series and series.dtype else root.dtype
+        lengths = series.lengths if series else None
         answer.values[name] = value
         answer.outputs[name] = output(value.shape, dims, labels, dtype, time_dim=time_dim)
         for suffix, (path, laws) in series.states.items() if series else ():
@@ -209,11 +220,11 @@ def _described(continuation: Continuation, new_labels: NewLabels, n_draws: int) 
                 time_dim=time_dim,
                 n_states=laws.shape[-1],
             )
-            decoded = _likeliest_states(laws, n_draws)
+            decoded = _ending_together(_likeliest_states(laws, n_draws), lengths)
             own = output(decoded.shape, dims[: decoded.ndim], bound.data.labels)
             answer.history[name + suffix] = own.copy(data=decoded)
         is_data = root not in graph.random and graph.sources([root]).isdisjoint(graph.free)
         if root in graph.observed or (is_data and bound.lower(root).varies == Varies.NEVER):
-            past = bound.observations(root)
+            past = _ending_together(bound.observations(root), lengths)
             answer.history[name] = output(past.shape, dims, bound.data.labels).copy(data=past)
     return answer

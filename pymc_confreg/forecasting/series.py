@@ -51,6 +51,8 @@ class Series:
         What draws it in the fitted model and in the longer one. A scenario is only in the second.
     states : dict of str to HiddenStates
         A rule may add such outputs, by suffix.
+    lengths : tuple of int or None
+        Set by a rule if each series along the first axis goes on from its own end.
     notes : list of str
         What a rule wants the certificate to say.
     dtype : str or None
@@ -68,6 +70,7 @@ class Series:
     selection: Selection
     states: dict[str, HiddenStates] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    lengths: tuple[int, ...] | None = None
     dtype: str | None = None
     reads_past: bool = True
 

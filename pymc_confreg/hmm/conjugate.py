@@ -18,7 +18,7 @@ PRECISION_SHAPE, B_SHAPE, B_RATE = 2.0, 0.2, 10.0
 _SMALLEST = 1e-300
 # A mean square residual is known no better than this. A state whose precision nears its inverse
 # has collapsed onto values that repeat, where the likelihood has no bound.
-_ROUNDING, COLLAPSED = 1e-17, 1e14
+_ROUNDING, COLLAPSED = 1e-14, 1e12
 
 
 class Parameters(NamedTuple):
@@ -64,7 +64,9 @@ class Family:
     def normal_law(self, tallies: Tallies, scales: Array) -> tuple[Array, Array]:
         """Return the coefficients' mean, and the lower Cholesky factor of their precision."""
         weighted = scales[..., None, None] * tallies.products
-        precision = weighted[..., :-1, :-1] + np.eye(weighted.shape[-1] - 1)
+        # The first term keeps a collapsed state's matrix positive, despite its rounding.
+        prior = _ROUNDING * weighted[..., :1, :1] * weighted.shape[-1] + 1
+        precision = weighted[..., :-1, :-1] + prior * np.eye(weighted.shape[-1] - 1)
         mean = np.linalg.solve(precision, weighted[..., :-1, -1:])[..., 0]
         return mean, np.linalg.cholesky(precision)
 

@@ -69,6 +69,7 @@ class _Decoder:
         variable = find_variable(model, var_name)
         bound = BoundModel.as_fitted(model, posterior)
         self.posterior = posterior
+        self.lengths = variable.owner.op.lengths
         self.values = chain_inputs(variable, bound.lower(variable), bound.lower)
         if any(value.varies == Varies.BY_TRAJECTORY for value in self.values):
             raise ModelError(
@@ -192,6 +193,7 @@ def likeliest_path(
     Returns
     -------
     DataArray
+        It is −1 past the end of a listed sequence.
 
     Examples
     --------
@@ -209,8 +211,11 @@ def likeliest_path(
                 for x in (log_lik, np.log(P), np.log(first))
             )
             sums = [before + now for before, now in zip(sums, logs, strict=True)]
-    paths = [recursions.viterbi(*sequence) for sequence in zip(*map(np.asarray, sums), strict=True)]
-    return decoder.label(np.reshape(paths, decoder.shape)).rename("state")
+    paths = np.full((n_sequences, decoder.shape[-1]), -1)
+    for i, (log_lik, log_P, log_first) in enumerate(zip(*map(np.asarray, sums), strict=True)):
+        end = decoder.lengths[i] if decoder.lengths else None
+        paths[i, :end] = recursions.viterbi(log_lik[:end], log_P, log_first)
+    return decoder.label(paths.reshape(decoder.shape)).rename("state")
 
 
 def sample_paths(

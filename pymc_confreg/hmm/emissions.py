@@ -9,7 +9,6 @@ from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
 from pymc.util import check_dist_not_registered
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
-from pytensor.tensor.random.op import RandomVariable
 
 from pymc_confreg.errors import ConfregError
 
@@ -66,17 +65,6 @@ def read_emission(emission: Any) -> Variable:
         raise ConfregError(
             f"The emissions have the shapes {shapes}. Each needs one entry per state on its last axis."
         ) from error
-
-
-def parameters_of(emission: Variable) -> list[Variable]:
-    """List the parameters of an emission, however deep."""
-    op = emission.owner and emission.owner.op
-    if isinstance(op, RandomVariable) and not emission.name:
-        return list(op.dist_params(emission.owner))
-    if isinstance(op, SymbolicRandomVariable) and not emission.name:
-        tensors = [one for one in emission.owner.inputs if hasattr(one.type, "ndim")]
-        return [parameter for one in tensors for parameter in parameters_of(one)]
-    return [emission]
 
 
 def log_likelihoods(emission: Variable, value: Variable) -> Variable:

@@ -1,6 +1,7 @@
 """Fitting the ready-made hidden Markov models, over all their modes."""
 
 import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
@@ -12,12 +13,20 @@ import pytensor
 import xarray as xr
 
 from pymc_confreg.arrays import Array
+from pymc_confreg.draws import Draws
 from pymc_confreg.engine.progress import with_progress
-from pymc_confreg.errors import ConfregError, LimitError, ModelError, check_choice, check_count
+from pymc_confreg.errors import (
+    ConfregError,
+    LimitError,
+    ModelError,
+    check_choice,
+    check_count,
+    listing,
+)
 from pymc_confreg.hmm.conjugate import Parameters
 from pymc_confreg.hmm.distribution import own_lengths, padded
 from pymc_confreg.hmm.gibbs import Gibbs
-from pymc_confreg.hmm.modes import Jumps, Runs, find_modes, has_collapsed, nearest_modes
+from pymc_confreg.hmm.modes import Jumps, Runs, features, find_modes, has_collapsed, nearest_modes
 from pymc_confreg.hmm.ready_made import DIMS, ReadyMade
 from pymc_confreg.layout.labels import as_index, guess_time_dim
 from pymc_confreg.seeds import read_seed
@@ -39,6 +48,9 @@ _SHARED = {
 _NOTABLE, _FEWEST_CROSSINGS = 0.02, 10
 # NUTS may visit such a mode this many times less often than the Gibbs sampler.
 _MOST_NEGLECT = 3
+# With a smaller ESS, default chains are run again and thinned: so much at most, and within a
+# budget of states times values times sweeps, which is some ten seconds.
+_ENOUGH_ESS, _MOST_THINNING, _THINNING_WORK = 400, 20, 10**9
 
 
 def fit(
@@ -77,6 +89,7 @@ def fit(
     **sample_kwargs
         As for ``pm.sample``: ``draws`` (1,000), ``tune`` (100), ``chains`` (4), ``cores``,
         ``progressbar`` and ``quiet``. Any other, such as ``target_accept``, selects NUTS.
+        Without ``draws``, chains that mix slowly are run for longer and thinned.
 
     Returns
     -------
@@ -113,15 +126,19 @@ def fit(
         rng = np.random.Generator(np.random.SFC64(seed))
         gibbs = Gibbs(made.family, made.record, rng, pool, threads)
         modes, key = find_modes(gibbs, made.keys)
-        drawn = _sample(gibbs, made, modes, key, chains, tune + draws, is_shown)[tune:]
-    # Chain by chain, as a trace has them.
-    drawn_by_chain = np.arange(draws * chains).reshape(draws, chains).T.ravel()
-    everything = Parameters.join(drawn).take(drawn_by_chain)
+        run = functools.partial(_sample, gibbs, made, modes, key, chains, tune, draws, is_shown)
+        everything = run(1)
+        if (
+            not is_nuts
+            and "draws" not in given
+            and (every := _thinning(gibbs, everything, chains)) > 1
+        ):
+            everything = run(every)
     if not made.is_poisson and has_collapsed(everything).any():
         raise ModelError(
-            "A state fits some of y with no noise at all, as when one value repeats exactly, so "
-            "the posterior has no finite mass. Use sigma='shared' or fewer states, mark those "
-            "values as NaN, or add noise as large as their rounding."
+            "A state fits some of y with no noise at all, as when one value repeats exactly, or "
+            "with next to none beside a huge outlier. Use sigma='shared' or fewer states, mark "
+            "those values as NaN, or add noise as large as their rounding."
         )
     visits = nearest_modes(modes, everything).reshape(chains, draws)
     if is_nuts:
@@ -130,6 +147,7 @@ def fit(
     else:
         _require_crossings(made, modes, visits)
         idata = _as_trace(made, everything, chains)
+    idata["posterior"].attrs["states_numbered_by"] = key
     stamps = {
         dim: index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
         for dim, index in made.observed_labels.items()
@@ -140,20 +158,40 @@ def fit(
 
 
 def _sample(
-    gibbs: Gibbs, made: ReadyMade, modes: Runs, name: str, chains: int, count: int, is_shown: bool
-) -> list[Parameters]:
-    """Run chains that start in the modes in turn."""
-    key, n_modes = made.keys[name], len(modes.last.P)
+    gibbs: Gibbs,
+    made: ReadyMade,
+    modes: Runs,
+    name: str,
+    chains: int,
+    tune: int,
+    draws: int,
+    is_shown: bool,
+    every: int,
+) -> Parameters:
+    """Run chains that start in the modes in turn, and keep one sweep in ``every``, chain by chain."""
+    key, n_modes, count = made.keys[name], len(modes.last.P), (tune + draws) * every
     states = Jumps(gibbs, modes.last, key).states if n_modes > 1 else gibbs.states
     now, drawn = modes.last.take(np.arange(chains) % n_modes), []
     with contextlib.ExitStack() as stack:
-        for _ in (
-            with_progress(range(count), "Sampling", count, stack) if is_shown else range(count)
-        ):
+        sweeps = with_progress(range(count), "Sampling", count, stack) if is_shown else range(count)
+        for sweep in sweeps:
             now = gibbs.parameters(states(now))
             now = now.sorted_by(key(now))
-            drawn.append(now)
-    return drawn
+            if sweep % every == 0:
+                drawn.append(now)
+    by_chain = np.arange(draws * chains).reshape(draws, chains).T.ravel()
+    return Parameters.join(drawn[tune:]).take(by_chain)
+
+
+def _thinning(gibbs: Gibbs, draws: Parameters, chains: int) -> int:
+    """Count the sweeps for each draw that chains need where they mix slowly, as with a spare state."""
+    if has_collapsed(draws).any():
+        return 1
+    watched = {"emissions": features(draws), "stays": np.diagonal(draws.P, axis1=1, axis2=2)}
+    trial = Draws(np.arange(chains), np.arange(len(draws.P) // chains), watched)
+    ess = trial.smallest_ess(trial.grid)[0]
+    affordable = _THINNING_WORK // (draws.scales.size * len(gibbs.record.rows))
+    return int(min(2 * _ENOUGH_ESS / ess, _MOST_THINNING, affordable)) if ess < _ENOUGH_ESS else 1
 
 
 def _described(made: ReadyMade, modes: Runs, found: list[int]) -> str:
@@ -237,6 +275,8 @@ def _read(y: Any, n_states: int, emission: str, sigma: str, lags: int) -> ReadyM
     if is_poisson and (lags or not shares_sigma):
         raise ConfregError("lags and sigma are for emission='normal'. Use it, or cr.HiddenMarkov.")
     values, labels = _labelled(y)
+    if taken := labels.keys() & {"state", "next_state", "lag", *SAMPLE_DIMS}:
+        raise ConfregError(f"y has a dimension {listing(taken)}, which the model needs. Rename it.")
     seen = values[~np.isnan(values)]
     if is_poisson and ((seen < 0).any() or (seen != seen.round()).any()):
         raise ConfregError(

@@ -31,7 +31,7 @@ from pymc_confreg.forecasting.series import HiddenStates, Series, continue_serie
 from pymc_confreg.hmm import recursions
 from pymc_confreg.hmm.decoding import as_stack, chain_inputs, find_variable
 from pymc_confreg.hmm.distribution import HiddenMarkovRV
-from pymc_confreg.hmm.emissions import IndependentRV, parameters_of
+from pymc_confreg.hmm.emissions import IndependentRV
 from pymc_confreg.layout.cells import check_cells, output
 from pymc_confreg.simulators.compiled import GraphSimulator
 from pymc_confreg.simulators.function import combine_outputs
@@ -205,6 +205,7 @@ def _continue(op: HiddenMarkovRV, series: Series) -> Value:
     P, _, emission = series.inputs[:3]
     if op.lengths:
         _require_no_clock(series)
+        series.lengths = op.lengths
         series.notes.append(
             f"Each sequence of {series.written.name!r} goes on from its own end; the labels of time "
             "are those of the longest."
@@ -217,9 +218,11 @@ def _continue(op: HiddenMarkovRV, series: Series) -> Value:
 
 def _require_no_clock(series: Series) -> None:
     """Refuse sequences of unequal length whose parameters vary in time."""
-    P, _, emission = series.inputs[:3]
-    varying = [P, *parameters_of(emission)]
-    if any(one.ndim > series.axis and series.lower(one).shape[series.axis] > 1 for one in varying):
+    everywhere = np.nanmax(series.past.data, axis=(0, series.axis))
+    same = constant(np.broadcast_to(everywhere, series.past.shape))
+    log_lik, P, _ = chain_inputs(series.written, same, series.lower)
+    tables = (np.moveaxis(one.data, series.axis, 0) for one in (log_lik, P))
+    if any((table != table[:1]).any() for table in tables):
         raise ModelError(
             f"The sequences of {series.written.name!r} end at different times, but its parameters "
             "vary in time, so it is unclear which go with each one's next steps. Forecast one "

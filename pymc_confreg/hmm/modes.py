@@ -15,13 +15,15 @@ from pymc_confreg.hmm.conjugate import COLLAPSED, Parameters, Tallies
 from pymc_confreg.hmm.gibbs import Gibbs, Step
 from pymc_confreg.hmm.sweeps import Record
 
-_STARTS, _MOST_MODES = 24, 6
+_STARTS = 24
 # The sweeps from each start, of each candidate on all the data, and of a mode to learn its shape.
 _SEARCH_SWEEPS, _SETTLING_SWEEPS, _LEARNING_SWEEPS = 30, 40, 40
-# A long record is searched in stretches that are spread over it, as its beginning may lack a regime.
+# A long record is searched in stretches: the most unusual, and others that are spread over it.
 _SEARCHED_VALUES, _STRETCH = 4000, 100
-# Candidates this far below the best log-likelihood have no mass. A sample of the data is noisier.
-_MARGIN, _SAMPLE_MARGIN = 15.0, 0.02
+# Candidates this far below the best log-likelihood have no mass.
+_MARGIN = 15.0
+# Runs on stretches are too rough for a margin, so this many of the best are settled on all the data.
+_MOST_ROUGH = 8
 # Two runs are in different modes if some parameter differs by this many sds.
 _APART = 5.0
 # Half of the proposals have this share of the tallies, for heavier tails.
@@ -71,16 +73,22 @@ class Runs:
             is_high = self.log_likelihood[chain] >= np.nanmax(self.log_likelihood) - margin
             if is_high and gaps.any(axis=1).all():
                 kept.append(chain)
-        return np.array(kept[:_MOST_MODES])
+        return np.array(kept)
 
 
 def _searched(record: Record) -> Record:
     if len(record.rows) <= _SEARCHED_VALUES:
         return record
-    count = _SEARCHED_VALUES // _STRETCH
-    firsts = np.linspace(0, len(record.rows) - _STRETCH, count).astype(int)
-    rows = record.rows[(firsts[:, None] + np.arange(_STRETCH)).ravel()]
-    return Record(rows, _STRETCH * np.arange(count + 1), record.is_poisson)
+    padding = np.zeros((-len(record.rows) % _STRETCH, record.rows.shape[1]))
+    stretches = np.vstack([record.rows, padding]).reshape(-1, _STRETCH, record.rows.shape[1])
+    stretches = stretches[stretches[..., 0].any(axis=1)]
+    values = np.ma.masked_where(stretches[..., 0] == 0, stretches[..., -1])
+    traits = (values.min(1), values.max(1), values.mean(1), values.std(1))
+    unusual = [pick(trait) for trait in traits for pick in (np.ma.argmin, np.ma.argmax)]
+    spread = np.linspace(0, len(stretches) - 1, _SEARCHED_VALUES // _STRETCH - len(unusual))
+    chosen = stretches[np.union1d(unusual, spread.astype(int))]
+    begins = _STRETCH * np.arange(len(chosen) + 1)
+    return Record(np.concatenate(chosen), begins, record.is_poisson)
 
 
 def _starts(gibbs: Gibbs) -> Parameters:
@@ -137,8 +145,12 @@ def find_modes(gibbs: Gibbs, keys: dict[str, Key]) -> tuple[Runs, str]:
     search = replace(gibbs, record=_searched(gibbs.record))
     steps = list(search.run(_starts(search), _SEARCH_SWEEPS))
     found = Runs.of(steps, keys[_telling_key(steps, keys)])
-    is_sample = search.record is not gibbs.record
-    candidates = found.distinct(2 * _MARGIN + is_sample * _SAMPLE_MARGIN * _SEARCHED_VALUES)
+    candidates = found.distinct(2 * _MARGIN)
+    if search.record is not gibbs.record:
+        heights = np.where(
+            has_collapsed(found.last), -np.inf, gibbs.states(found.last).log_likelihood
+        )
+        candidates = replace(found, log_likelihood=heights).distinct(np.inf)[:_MOST_ROUGH]
     steps = list(gibbs.run(found.last.take(candidates), _SETTLING_SWEEPS))
     name = _telling_key(steps, keys)
     runs = Runs.of(steps, keys[name])

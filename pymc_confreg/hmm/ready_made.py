@@ -81,7 +81,8 @@ class ReadyMade:
         """What the states could be numbered by, the usual one first."""
         if self.is_poisson:
             return {"rate": lambda now: now.scales}
-        keys: dict[str, Key] = {"mu": self._means}
+        # With lags, an intercept depends on the offset of y. The mean that follows the midrange does not.
+        keys: dict[str, Key] = {"mu": lambda now: now.coefficients[..., 0]}
         if not self.shares_sigma:
             keys["sigma"] = lambda now: 1 / now.scales
         if self.lags:
@@ -141,7 +142,7 @@ class ReadyMade:
                 observed = history[..., self.lags :]
                 for lag in range(1, self.lags + 1):
                     carried += phi[:, lag - 1] * history[..., self.lags - lag : -lag, None]
-            mu = pm.Normal("mu", middle, width, dims="state", **order("mu"))
+            mu = pm.Normal("mu", middle, width, dims="state", **order("" if self.lags else "mu"))
             b = pm.Gamma("b", B_SHAPE, B_RATE / width**2)
             if self.shares_sigma:
                 sigma = pm.Deterministic("sigma", pm.Gamma("precision", PRECISION_SHAPE, b) ** -0.5)

@@ -173,6 +173,49 @@ def test_listed_sequences_go_on_from_their_own_ends():
         cr.from_pymc(None, sticky([long, short], np.arange(13.0)[:, None] + [0, 10]), steps=1)
 
 
+def test_listed_sequences_are_decoded_to_their_own_ends():
+    short = [0, 0, 0, 0, 1.2, 1.2, 1.2]
+
+    def model(*sequences):
+        with pm.Model() as built:
+            emission = [pm.Normal.dist([0, 2], 1), pm.Poisson.dist([1, 1])]
+            tables = [np.column_stack([one, np.ones(len(one))]) for one in sequences]
+            cr.HiddenMarkov("y", [[0.8, 0.2], [0.01, 0.99]], emission, observed=tables)
+        return built
+
+    both = model(short, [2.0] * 200)
+    path = cr.hmm.likeliest_path(None, both).values[0]
+    assert path.tolist() == [*cr.hmm.likeliest_path(None, model(short)).values[0], *[-1] * 193]
+    history = cr.from_pymc(None, both, steps=1).history
+    np.testing.assert_array_equal(history["y"][0, -8:, 0], [np.nan, *short])
+    assert np.isfinite(history["y_state"][0]).sum() == 7
+
+
+@pytest.mark.parametrize("start", [200, 500])
+def test_a_brief_regime_in_a_long_record(start):
+    rng = np.random.default_rng(0)
+    y = rng.normal(3.0 * np.repeat(rng.integers(3, size=400), 50))
+    y[start : start + 200] += 40
+    mu = cr.hmm.fit(y, 3, draws=50, random_seed=0)[0].posterior["mu"]
+    assert (mu.isel(state=-1) > 40).all()
+
+
+def test_a_spare_state_is_sampled_until_it_mixes():
+    y = np.random.default_rng(0).poisson(np.tile(np.repeat([3, 12], 30), 5))
+    idata, model = cr.hmm.fit(y, 3, "poisson", random_seed=0)
+    assert cr.posterior_to_confidence(idata, model, "y", steps=5).delta == 0.05
+
+
+def test_a_noiseless_autoregression_is_refused():
+    with pytest.raises(cr.ModelError, match="no noise"):
+        cr.hmm.fit(np.sin(np.arange(300)), 2, lags=3, random_seed=0)
+
+
+def test_a_backtest_judges_the_observed_variable():
+    past = cr.backtest(sticky, pd.Series([0.0, 0, 10, 10, 10, 99]), origins=[2, 4], steps=1)
+    assert past.inside.values.tolist() == [True, False]
+
+
 def test_a_fit_of_listed_sequences():
     sequences = [switching(200, (0, 8), (1, 1)), [0.1, 8.2, 7.9]]
     idata, model = cr.hmm.fit(sequences, 2, random_seed=0)
