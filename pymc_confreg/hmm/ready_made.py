@@ -81,8 +81,10 @@ class ReadyMade:
         """What the states could be numbered by, the usual one first."""
         if self.is_poisson:
             return {"rate": lambda now: now.scales}
-        # With lags, an intercept depends on the offset of y. The mean that follows the midrange does not.
-        keys: dict[str, Key] = {"mu": lambda now: now.coefficients[..., 0]}
+        # With lags, an intercept depends on the offset of y. The mean after usual values does not.
+        middle, width = self.span
+        usual = np.append(1, np.full(self.lags, (np.nanmean(self.values) - middle) / width))
+        keys: dict[str, Key] = {"mu": lambda now: now.coefficients @ usual}
         if not self.shares_sigma:
             keys["sigma"] = lambda now: 1 / now.scales
         if self.lags:

@@ -197,7 +197,7 @@ def test_a_brief_regime_in_a_long_record(start):
     y = rng.normal(3.0 * np.repeat(rng.integers(3, size=400), 50))
     y[start : start + 200] += 40
     mu = cr.hmm.fit(y, 3, draws=50, random_seed=0)[0].posterior["mu"]
-    assert (mu.isel(state=-1) > 40).all()
+    np.testing.assert_allclose(mu.isel(state=-1).mean(), y[start : start + 200].mean(), atol=0.5)
 
 
 def test_a_spare_state_is_sampled_until_it_mixes():
