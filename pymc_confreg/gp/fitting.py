@@ -48,8 +48,8 @@ def fit(
         Inputs, row for row with ``x``: each acts on the state of its row. pandas labels are
         matched.
     kernel, mean, inducing
-        As for :class:`GaussianProcess`. With ``inducing``, hyperparameters are fitted on 1,500
-        random pairs.
+        As for :class:`GaussianProcess`, but ``"zero"`` is about the targets' average, so that their
+        offset does not matter. With ``inducing``, hyperparameters are fitted on 1,500 random pairs.
     method : {"mixture", "mcmc", "ml"}
         ``"mixture"`` finds the hyperparameters of maximum likelihood, and 32 draws that stand for
         their uncertainty; each trajectory takes one. ``"mcmc"`` samples them in PyMC instead.
@@ -105,7 +105,8 @@ def fit(
     rng = np.random.default_rng(seed)
     options: dict[str, Any] = {"kernel": kernel, "mean": mean, "inducing": inducing}
     order = rng.permutation(len(x))[: _INDUCING_FIT_POINTS if inducing else None]
-    data, natural = _standardised(x, y, order, kernel, mean)
+    level = np.zeros(y.shape[1]) if mean == "identity" else y.mean(axis=0)
+    data, natural = _standardised(x, y - level, order, kernel, mean)
     best = np.array([hyperparameters.maximise(one, restarts, rng) for one in data])
     if method == "mcmc":
         idata = mcmc.sample(data, best, {"random_seed": seed} | sample_kwargs)
@@ -134,6 +135,7 @@ def fit(
             f"{count} draws, taken as given, stand for the uncertainty of the GP's "
             "hyperparameters.",
         )
+    gp.set_level(level)
     gp.lags, gp.input_lags, gp.output_names = lags, input_lags, outputs
     gp.input_names = (states or [None] * y.shape[1]) + controls
     return gp
@@ -148,7 +150,7 @@ def _standardised(
     """
     targets = y - x[:, : y.shape[1]] if mean == "identity" else y
     x_unit = x.std(axis=0)
-    y_unit = targets.std(axis=0) if mean == "linear" else np.sqrt((targets**2).mean(axis=0))
+    y_unit = np.sqrt((targets**2).mean(axis=0))
     x_unit, y_unit = np.where(x_unit > 0, x_unit, 1), np.where(y_unit > 0, y_unit, 1)
     inputs = ((x - x.mean(axis=0)) / x_unit)[order].T
     # Only the trend's span matters, and an orthonormal basis keeps inputs that are nearly collinear

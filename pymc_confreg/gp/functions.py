@@ -98,7 +98,7 @@ class Functions:
         )
         if gp.mean == "linear":
             values += (self.slopes * gp.trend(x)).sum(axis=0)
-        return self.amplitude * values + (x[self.output] if gp.mean == "identity" else 0)
+        return self.amplitude * values + gp.offset(x)[self.output]
 
 
 @vectorised

@@ -85,9 +85,8 @@ class GaussianProcess:
 
     Attributes
     ----------
-    lengthscale, amplitude, noise_sd : ndarray
-        One row per output: as given, of maximum likelihood, or the posterior medians if they were
-        sampled.
+    level : ndarray
+        A constant in each output's prior mean: 0, unless :func:`fit` has set it.
     posterior : Dataset or None
         Their draws, if they were sampled.
 
@@ -116,18 +115,19 @@ class GaussianProcess:
         self.mean = mean
         self.inducing = None if inducing is None else int(inducing)
         self.n_inputs, self.n_outputs = self.x.shape[1], self.y.shape[1]
-        self.lengthscale = _hyperparameter(
-            "lengthscale", lengthscale, (self.n_outputs, self.n_inputs)
-        )
-        self.amplitude = _hyperparameter("amplitude", amplitude, (self.n_outputs,))
-        self.noise_sd = _hyperparameter("noise_sd", noise_sd, (self.n_outputs,))
+        self._given = {
+            "lengthscale": _hyperparameter(
+                "lengthscale", lengthscale, (self.n_outputs, self.n_inputs)
+            ),
+            "amplitude": _hyperparameter("amplitude", amplitude, (self.n_outputs,)),
+            "noise_sd": _hyperparameter("noise_sd", noise_sd, (self.n_outputs,)),
+        }
+        self.level = np.zeros(self.n_outputs)
         self.posterior: xr.Dataset | None = None
         self.lags = self.input_lags = 1
         self.input_names, self.output_names = column_names(x), column_names(y)
         self.assumptions: tuple[str, ...] = ("The GP's hyperparameters are taken as given.",)
-        self.tables = {
-            name: getattr(self, name)[None] for name in ("lengthscale", "amplitude", "noise_sd")
-        }
+        self.tables = {name: values[None] for name, values in self._given.items()}
         self._bases: dict[tuple[int, int], Basis] = {}
 
     @classmethod
@@ -152,6 +152,21 @@ class GaussianProcess:
         return vars(self) | {"_bases": {}}
 
     @property
+    def lengthscale(self) -> Array:
+        """One row per output: as given, of maximum likelihood, or the median of draws."""
+        return self._given["lengthscale"]
+
+    @property
+    def amplitude(self) -> Array:
+        """The sd of each output's function. For another, make a new GaussianProcess."""
+        return self._given["amplitude"]
+
+    @property
+    def noise_sd(self) -> Array:
+        """The sd of each output's noise."""
+        return self._given["noise_sd"]
+
+    @property
     def n_draws(self) -> int:
         """The number of sets of hyperparameters."""
         return len(self.tables["amplitude"])
@@ -161,13 +176,15 @@ class GaussianProcess:
         """The kernel's number."""
         return KERNELS.index(self.kernel)
 
+    def set_level(self, level: Array) -> None:
+        """Centre the prior on other constants."""
+        self.level, self._bases = level, {}
+
     def offset(self, x: Array) -> Array:
         """Return the known part of the mean, (output, point), for ``x`` shaped (input, point)."""
-        return (
-            x[: self.n_outputs]
-            if self.mean == "identity"
-            else np.zeros((self.n_outputs, x.shape[1]))
-        )
+        if self.mean == "identity":
+            return x[: self.n_outputs]
+        return np.broadcast_to(self.level[:, None], (self.n_outputs, x.shape[1]))
 
     def trend(self, x: Array) -> Array:
         """Return the features of the unknown part of the mean."""

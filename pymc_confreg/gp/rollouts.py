@@ -7,13 +7,13 @@ import numpy as np
 import xarray as xr
 
 from pymc_confreg.arrays import Array, as_floats
-from pymc_confreg.compilation.graph import Program, placeholder
-from pymc_confreg.compilation.operations import spread
+from pymc_confreg.compilation.graph import Program
 from pymc_confreg.compilation.variates import standard_normal
 from pymc_confreg.coupling import SharedNoise, stream_of
 from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ConfregError, check_count, listing
 from pymc_confreg.gp.functions import Functions
+from pymc_confreg.gp.policies import Policy
 from pymc_confreg.gp.process import GaussianProcess
 from pymc_confreg.gp.tables import in_order, name_order, state_in_order
 from pymc_confreg.layout.cells import output
@@ -24,6 +24,8 @@ from pymc_confreg.simulators.protocol import Block, Pair, Simulator
 
 _VALUES_PER_BLOCK = 40_000_000
 _COST_PER_BLOCK = 4e9
+# Under a linear mean, a state that is this many times the data's range from them has diverged.
+_DIVERGED = 100
 
 
 class GPSimulator(Simulator):
@@ -38,7 +40,7 @@ class GPSimulator(Simulator):
         start: Program,
         steps: int,
         inputs: Array,
-        policy: Program | None,
+        policy: Policy | None,
         process_sd: Array | None,
     ) -> None:
         self.transition = transition
@@ -67,6 +69,11 @@ class GPSimulator(Simulator):
             for gp in models
             if gp.inducing
         ]
+        if transition.mean == "linear":
+            notes.append(
+                f"A path that gets {_DIVERGED} times the training range away from the data and from "
+                "its start has diverged, and counts as outside."
+            )
         self.assumptions = tuple(dict.fromkeys(notes))
         self.outputs = outputs
         # Two trial trajectories show the memory and the work that one takes.
@@ -158,17 +165,20 @@ class GPSimulator(Simulator):
         if sd.any():
             x[gp.lags :] = sd * standard_normal(stream_of(noise, "process"), normals.shape)
         u = np.repeat(self.inputs[..., None], lanes, axis=2)
+        memory = self.policy.start(lanes) if self.policy else np.empty(0)
         with np.errstate(all="ignore"):
             for k in range(self.steps):
                 now = k + gp.lags - 1
                 if self.policy:
-                    (action,) = self.policy([x[now]], stream_of(noise, "policy"), lanes)
-                    u[k + gp.input_lags - 1] += spread(action, lanes)
+                    action, memory = self.policy(x[now], k, memory, stream_of(noise, "policy"))
+                    u[k + gp.input_lags - 1] += action
                 windows = (x[k : now + 1], u[k : k + gp.input_lags])
                 point = np.concatenate([window[::-1].reshape(-1, lanes) for window in windows])
                 for i, function in enumerate(functions[:d]):
                     x[now + 1, i] += function(point, normals[k, i])
-            paths = {"x": x[gp.lags - 1 :]}
+            paths = {"x": _without_divergence(gp, x[gp.lags - 1 :])}
+            if "u" in self.outputs:
+                paths["u"] = np.concatenate([u[gp.input_lags - 1 :], u[-1:]])
             if self.observation:
                 sensors = functions[d:]
                 normals = standard_normal(rng, (self.steps + 1, len(sensors), lanes))
@@ -179,6 +189,16 @@ class GPSimulator(Simulator):
                 errors = standard_normal(noise, normals.shape)
                 paths["y"] = seen + _noise_sd(self.observation, index) * errors
         return paths, functions
+
+
+def _without_divergence(gp: GaussianProcess, x: Array) -> Array:
+    """Make paths, (time, state, lane), NaN from where a linear mean has blown them up."""
+    if gp.mean != "linear":
+        return x
+    center = gp.y.mean(axis=0)[:, None]
+    reach = _DIVERGED * (np.ptp(gp.y, axis=0)[:, None] + np.abs(x[0] - center))
+    is_gone = np.logical_or.accumulate((np.abs(x - center) > reach).any(axis=1), axis=0)
+    return np.where(is_gone[:, None], np.nan, x)
 
 
 def _noise_sd(gp: GaussianProcess, index: Array) -> Array:
@@ -198,20 +218,19 @@ def _check_state_order(gp: GaussianProcess, labels: Any) -> None:
         )
 
 
-def _feedback(policy: Callable[..., Any], d: int, n_controls: int) -> Program:
-    code, state = UserCode(None), placeholder(np.zeros((d, 1)))
-    try:
-        action = code.lower(as_tensor(policy(code.symbol(state))))
-    except (TypeError, IndexError, RecursionError) as error:
-        raise ConfregError(
-            "policy(x) must be written in PyTensor, for a vector of states: x[0] for the first, "
-            f"pt.clip and pt.where in place of np.clip and if ({error})."
-        ) from error
-    if action.size != n_controls:
-        raise ConfregError(
-            f"policy must give {n_controls} values for one state; it gave shape {action.shape}."
-        )
-    return Program([state], [action.reshape([n_controls])])
+def _read_controls(inputs: Any, n_rows: int, n_past: int, width: int, has_policy: bool) -> Array:
+    """Return the open-loop part of the inputs, after the rows that came before the start."""
+    if inputs is None:
+        if has_policy and n_past and width > 0:
+            raise ConfregError(
+                f"The GP also reads the {n_past} inputs before the start, which a policy does not "
+                "give. Pass those rows, oldest first, as inputs."
+            )
+        return np.zeros((n_rows, max(width, 0)))
+    if has_policy and n_past and np.shape(inputs)[:1] == (n_past,):
+        past = as_floats(read_inputs(inputs, n_past)).reshape(n_past, -1)
+        return np.pad(past, ((0, n_rows - n_past), (0, 0)))
+    return as_floats(read_inputs(inputs, n_rows))
 
 
 def from_gp(
@@ -222,6 +241,7 @@ def from_gp(
     observation: GaussianProcess | None = None,
     inputs: Any = None,
     policy: Callable[..., Any] | None = None,
+    memory: Any = None,
     process_sd: Any = None,
     coords: Mapping[str, Any] | None = None,
 ) -> Simulator:
@@ -241,10 +261,13 @@ def from_gp(
         From the state to ``y``, which includes this GP's noise.
     inputs : array_like, optional
         One row for each transition; for a GP with ``input_lags``, preceded by ``input_lags − 1``
-        earlier rows.
+        earlier rows. With a ``policy``, those earlier rows alone will do.
     policy : callable, optional
         ``policy(x)``, written in PyTensor for one state, gives an input, which is added to any
-        ``inputs``.
+        ``inputs``. ``policy(x, k)`` also gets the number of the step, from 0.
+    memory : array_like, optional
+        The start of the policy's own state. ``policy(x, k, memory)`` then returns the input and the
+        next memory.
     process_sd : float or array_like, optional
         By default the transition's fitted noise; 0 for none.
     coords : mapping, optional
@@ -254,7 +277,7 @@ def from_gp(
     -------
     Simulator
         Gives ``x`` (time, state) at ``time`` 0 to K, and ``y`` (time, output) with an observation
-        model.
+        model. By name, it also gives ``u`` (time, input), as applied; at time K the last one holds.
 
     Examples
     --------
@@ -300,11 +323,7 @@ def from_gp(
 
     n_controls = (transition.n_inputs - transition.lags * d) // transition.input_lags
     n_rows = steps + transition.input_lags - 1
-    controls = (
-        np.zeros((n_rows, max(n_controls, 0)))
-        if inputs is None
-        else as_floats(read_inputs(inputs, n_rows))
-    )
+    controls = _read_controls(inputs, n_rows, transition.input_lags - 1, n_controls, bool(policy))
     controls = controls.reshape(n_rows, controls[0].size)
     if controls.shape[1] != n_controls or (n_controls > 0) != (
         inputs is not None or policy is not None
@@ -313,7 +332,13 @@ def from_gp(
             f"The GP maps {transition.n_inputs} inputs to {d} states, which leaves {n_controls} "
             "controls. Pass exactly that many, through inputs or policy."
         )
-    feedback = _feedback(policy, d, n_controls) if policy else None
+    if memory is not None and not policy:
+        raise ConfregError("memory is the state of a policy. Pass the policy too.")
+    feedback = Policy(policy, d, n_controls, memory) if policy else None
+    if n_controls:
+        labels = {"input": transition.input_names[d:]} if transition.input_names[d:] else {}
+        shape, attrs = (steps + 1, n_controls), {"time_dim": "time", "is_extra": 1}
+        variables["u"] = output(shape, ["time", "input"], labels | coords, **attrs)
     if process_sd is not None:
         process_sd = as_floats(process_sd).ravel()
         if len(process_sd) not in (1, d) or not (np.isfinite(process_sd) & (process_sd >= 0)).all():
