@@ -63,17 +63,18 @@ def probdiffeq_solver(f, times, strategy, rtol=None):
 def fixed_grid(d, sampled):
     one_core()
     f, y0 = PROBLEMS[d]
-    times = np.linspace(0, 2, 201)
+    # Any later, these steps would lose the chaotic system, and be refused.
+    times = np.linspace(0, {2: 2, 8: 0.5}[d], 201)
     n = {2: 20_000, 8: 800}[d]
     few = {2: 256, 8: 32}[d]
     posterior = draws(length=n // 4, y0=(y0, 0.1))
-    options = {"y0": lambda p: p["y0"], "times": times, "dt": 0.01}
+    options = {"y0": lambda p: p["y0"], "times": times, "dt": times[1]}
     starts = posterior["y0"].values[0, :few]
 
     @functools.cache
     def smoother():
         solver = probdiffeq_solver(f, times, "smoother_fixedinterval")
-        own = cr.ode.propagate(f, y0=starts[0], times=times, dt=0.01)
+        own = cr.ode.propagate(f, y0=starts[0], times=times, dt=times[1])
         means, sds = (np.array(moment[0]) for moment in solver(starts))
         note(
             f"means differ by {abs(own['mean'].values - means).max():.1e}, sds by "

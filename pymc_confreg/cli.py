@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import sys
 import traceback
@@ -20,9 +21,17 @@ _STATUS = (
 )
 
 
+class _PlainParser(argparse.ArgumentParser):
+    """Never asks whether the console has colours, which fails if it is closed."""
+
+    def __init__(self, **options: Any) -> None:
+        formatter = functools.partial(argparse.HelpFormatter, color=False)
+        options |= {"color": False, "formatter_class": formatter}
+        super().__init__(**options)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        color=False,  # Asking whether a console has colours fails if it is closed.
+    parser = _PlainParser(
         prog="pymc-confreg",
         description="Certified confidence regions for whole trajectories.",
         epilog=_STATUS,

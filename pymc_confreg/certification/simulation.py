@@ -37,7 +37,9 @@ def simulate(
     simulator : Simulator
     n_samples : int
         How many. Together they may have up to 500 million values (4 GB).
-    var_names, random_seed, cores, executor, progressbar
+    var_names : str or sequence of str, optional
+        By default all outputs, but for extras such as an ODE's ``y_max``.
+    random_seed, cores, executor, progressbar
         As for :func:`confidence_region`.
 
     Returns

@@ -223,8 +223,8 @@ def _read_controls(inputs: Any, n_rows: int, n_past: int, width: int, has_policy
     if inputs is None:
         if has_policy and n_past and width > 0:
             raise ConfregError(
-                f"The GP also reads the {n_past} inputs before the start, which a policy does not "
-                "give. Pass those rows, oldest first, as inputs."
+                f"The GP also reads inputs from before the start, which a policy does not give. "
+                f"Pass the last {n_past} of them, oldest first, as inputs."
             )
         return np.zeros((n_rows, max(width, 0)))
     if has_policy and n_past and np.shape(inputs)[:1] == (n_past,):

@@ -63,7 +63,7 @@ def test_past_inputs_are_never_assumed():
         np.roll(u, 3) + 1e-6 * rng.normal(size=60), u=u, input_lags=3, mean="linear"
     )
     options = {"x0": 0.0, "steps": 3, "policy": lambda x: 0.5}
-    with pytest.raises(cr.ConfregError, match="2 inputs before the start"):
+    with pytest.raises(cr.ConfregError, match="last 2 of them"):
         cr.from_gp(delayed, **options)
     paths = cr.simulate(cr.from_gp(delayed, inputs=[1, -1], **options), 1)
     np.testing.assert_allclose(paths["x"].values.ravel(), [0, 1, -1, 0.5], atol=1e-4)

@@ -119,7 +119,7 @@ def test_fit_reaches_scikit_learn_at_any_scale(kernel):
         n_restarts_optimizer=3,
         random_state=0,
     )
-    best = [peer.fit(X, y).log_marginal_likelihood_value_ for y in Y.T]
+    best = [peer.fit(X, y - y.mean()).log_marginal_likelihood_value_ for y in Y.T]
     gp = cr.gp.fit(1e6 + X * [1e-3, 1e4], 1e-5 * Y, kernel=kernel, method="ml")
     np.testing.assert_allclose(gp.log_marginal_likelihood + 60 * np.log(1e-5), best, atol=1e-2)
 
@@ -166,7 +166,9 @@ def test_record_with_lags_and_a_policy():
     )["x"]
     np.testing.assert_allclose(forecast.mean("sample")[:, 0], y[250:], atol=0.02)
     steered = cr.simulate(
-        cr.from_gp(gp, x0=[0, 1], steps=1, policy=lambda x: -0.9 * x[0]), 10, random_seed=0
+        cr.from_gp(gp, x0=[0, 1], steps=1, inputs=[0], policy=lambda x: -0.9 * x[0]),
+        10,
+        random_seed=0,
     )["x"]
     np.testing.assert_allclose(steered[:, 1], 0, atol=0.02)
     runs = cr.gp.fit([X[:30], X[30:]], method="ml")

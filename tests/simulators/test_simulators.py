@@ -76,8 +76,10 @@ def processes():
 def test_contract(family, client, processes):
     simulator = FAMILIES[family]()
     paths = cr.simulate(simulator, 50, random_seed=1)
+    named = cr.simulate(simulator, 50, var_names=list(simulator.outputs), random_seed=1)
+    assert named[list(paths)].equals(paths)
     assert all(
-        paths[name].dims == ("sample", *variable.dims)
+        named[name].dims == ("sample", *variable.dims)
         for name, variable in simulator.outputs.items()
     )
     assert paths.identical(cr.simulate(simulator, 50, random_seed=1))
