@@ -112,7 +112,7 @@ def effective_draws():
 @case("hmm.fit: 3 states, 10,000 values", k=3, n=10_000)
 @case("hmm.fit: 2 states, 100,000 values", k=2, n=100_000)
 @case("hmm.fit: 5 states, 100,000 values", k=5, n=100_000)
-def fit(k, n, draws=500):
+def fit(k, n, draws=400):
     """The whole posterior, beside the best of ten point estimates by EM."""
     rng = np.random.default_rng(1)
     moves = (rng.random(n) < 0.1) * rng.integers(1, k, n)

@@ -31,7 +31,7 @@ class Laws(NamedTuple):
     evidence: Array
 
 
-@subroutine(allocates=True)
+@subroutine(allocates=True, inline=True)
 def new_laws(n: int, k: int) -> Laws:
     """Make room for sequences of up to ``n`` steps."""
     return Laws(np.empty((n, k)), np.empty((n, k)), np.empty(n), np.empty(n))
@@ -70,7 +70,7 @@ def _step_in_logs(log_lik: Array, P: Array, first: Array, laws: Laws, t: int) ->
     return evidence
 
 
-@subroutine
+@subroutine(inline=True)
 def forward(log_lik: Array, P: Array, first: Array, laws: Laws) -> float:
     """Fill the laws, and return the log-likelihood. If that is not finite, the laws are NaN."""
     predicted, filtered, top = laws.predicted, laws.filtered, laws.top
@@ -141,7 +141,7 @@ def _smooth(log_lik: Array, P: Array, laws: Laws, smoothed: Array, d_P: Array) -
                     d_P[t * stride, i, j] += pair / P[t * stride, i, j]
 
 
-@subroutine
+@subroutine(inline=True)
 def draw_path(log_lik: Array, P: Array, laws: Laws, uniforms: Array, path: Array) -> None:
     """Draw the states given all observations, from the last one back."""
     n, k = log_lik.shape

@@ -20,10 +20,12 @@ class Record(NamedTuple):
     is_poisson: bool
 
 
-@subroutine
-def _log_likelihoods(record: Record, coefficients: Array, scales: Array, log_lik: Array) -> None:
+@subroutine(inline=True)
+def _log_likelihoods(
+    record: Record, coefficients: Array, scales: Array, last: int, log_lik: Array
+) -> None:
     """Leave out the terms that are the same for all parameters."""
-    rows, last = record.rows, coefficients.shape[1]
+    rows = record.rows
     for j in range(len(scales)):
         scale, log_scale = scales[j], math.log(scales[j])
         for t in range(len(rows)):
@@ -36,15 +38,42 @@ def _log_likelihoods(record: Record, coefficients: Array, scales: Array, log_lik
             log_lik[t, j] = 0.5 * (rows[t, 0] * log_scale - scale * residual * residual)
 
 
-@subroutine
+@subroutine(inline=True)
 def _tally(rows: Array, path: Array, moves: Array, products: Array) -> None:
     for t in range(len(rows)):
         state = path[t]
         if t:
             moves[path[t - 1], state] += 1
-        for a in range(rows.shape[1]):
+        for a in range(products.shape[1]):
             for b in range(a + 1):
                 products[state, a, b] += rows[t, a] * rows[t, b]
+
+
+@subroutine(allocates=True, inline=True)
+def _sweep(
+    record: Record,
+    P: Array,
+    coefficients: Array,
+    scales: Array,
+    uniforms: Array,
+    k: int,
+    width: int,
+) -> tuple[Array, Array, Array]:
+    chains, n = len(scales), len(record.rows)
+    total, moves = np.zeros(chains), np.zeros((chains, k, k))
+    products = np.zeros((chains, k, width, width))
+    log_lik, laws, path = np.empty((n, k)), new_laws(n, k), np.zeros(n, np.int64)
+    first = np.empty(k)
+    for j in range(k):
+        first[j] = 1 / k
+    for c in range(chains):
+        _log_likelihoods(record, coefficients[c], scales[c], width - 1, log_lik)
+        for s in range(len(record.begins) - 1):
+            begin, end = record.begins[s], record.begins[s + 1]
+            total[c] += forward(log_lik[begin:end], P[c : c + 1], first, laws)
+            draw_path(log_lik[begin:end], P[c : c + 1], laws, uniforms[c, begin:end], path)
+            _tally(record.rows[begin:end], path, moves[c], products[c])
+    return total, moves, products
 
 
 @kernel
@@ -55,18 +84,8 @@ def sweep(
 
     That is the counts of its moves, and the lower triangle of each state's sums of products.
     """
-    (chains, k), (n, width) = scales.shape, record.rows.shape
-    total, moves = np.zeros(chains), np.zeros((chains, k, k))
-    products = np.zeros((chains, k, width, width))
-    log_lik, laws, path = np.empty((n, k)), new_laws(n, k), np.zeros(n, np.int64)
-    first = np.empty(k)
-    for j in range(k):
-        first[j] = 1 / k
-    for c in range(chains):
-        _log_likelihoods(record, coefficients[c], scales[c], log_lik)
-        for s in range(len(record.begins) - 1):
-            begin, end = record.begins[s], record.begins[s + 1]
-            total[c] += forward(log_lik[begin:end], P[c : c + 1], first, laws)
-            draw_path(log_lik[begin:end], P[c : c + 1], laws, uniforms[c, begin:end], path)
-            _tally(record.rows[begin:end], path, moves[c], products[c])
-    return total, moves, products
+    k, width = scales.shape[1], record.rows.shape[1]
+    # The commonest model is also the one whose loops gain most from lengths that are constants.
+    if k == 2 and width == 2:
+        return _sweep(record, P, coefficients, scales, uniforms, 2, 2)
+    return _sweep(record, P, coefficients, scales, uniforms, k, width)
