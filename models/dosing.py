@@ -85,9 +85,11 @@ def window() -> cr.Band:
 def run(seed: int = 1) -> tuple[xr.DataTree, Any]:
     """Fit, and choose the highest dose that keeps 90% of new subjects in the window."""
     model = build(*simulated_study())
-    idata = pm.sample(500, tune=400, model=model, chains=4, random_seed=seed, progressbar=False)
+    idata = pm.sample(
+        500, tune=400, model=model, chains=4, cores=2, random_seed=seed, progressbar=False
+    )
     candidates = {amount: new_subject(idata, amount) for amount in (500, 400, 300, 200)}
-    return idata, cr.choose(candidates, window(), prob=0.9, n_samples=4000, random_seed=seed)
+    return idata, cr.choose(candidates, window(), prob=0.9, n_samples=2000, random_seed=seed)
 
 
 if __name__ == "__main__":
