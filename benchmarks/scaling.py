@@ -49,6 +49,7 @@ def peak_megabytes(make, n):
 
 
 if __name__ == "__main__":
+    import dask
     from distributed import Client
 
     for make, n in ((known_ar, 10**6), (known_ar, 10**8), (gp, 10**4), (gp, 300_000)):
@@ -80,12 +81,12 @@ if __name__ == "__main__":
 
     simulator, n = known_ar(), 4 * 10**7
     threads = seconds(lambda: count(simulator, n, cores=2))
-    with Client(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-    ) as client:
-        start = seconds(lambda: count(simulator, 10**5, executor=client))
-        workers = seconds(lambda: count(simulator, n, executor=client))
-    print(
-        f"{n:,} trajectories: {threads:.1f} s on two threads; {workers:.1f} s on two workers, "
-        f"after {start:.1f} s to start"
-    )
+    print(f"{n:,} trajectories: {threads:.1f} s on two threads")
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    # Dask leaves its default in the environment, so the run without it comes first.
+    for trim in (None, 65536):
+        dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": trim})
+        with Client(n_workers=2, **options) as client:
+            count(simulator, 10**5, executor=client)
+            workers = seconds(lambda: count(simulator, n, executor=client))
+        print(f"{workers:.1f} s on two workers, with a trim threshold of {trim}")
