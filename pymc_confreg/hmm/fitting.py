@@ -24,6 +24,7 @@ from pymc_confreg.errors import (
     listing,
 )
 from pymc_confreg.hmm.conjugate import Parameters
+from pymc_confreg.hmm.coverage import require_all_modes, require_crossings
 from pymc_confreg.hmm.distribution import own_lengths, padded
 from pymc_confreg.hmm.gibbs import Gibbs
 from pymc_confreg.hmm.modes import Jumps, Runs, features, find_modes, has_collapsed, nearest_modes
@@ -44,10 +45,6 @@ _SHARED = {
     "quiet": False,
     "compute_convergence_checks": False,
 }
-# A mode that holds this share of the draws must have been entered or left so often.
-_NOTABLE, _FEWEST_CROSSINGS = 0.02, 10
-# NUTS may visit such a mode this many times less often than the Gibbs sampler.
-_MOST_NEGLECT = 3
 # With a smaller ESS, default chains are run again and thinned: so much at most, and within a
 # budget of states times values times sweeps, which is some ten seconds.
 _ENOUGH_ESS, _MOST_THINNING, _THINNING_WORK = 400, 20, 10**9
@@ -143,9 +140,9 @@ def fit(
     visits = nearest_modes(modes, everything).reshape(chains, draws)
     if is_nuts:
         idata = _by_nuts(made, key, everything, seed, given)
-        _require_all_modes(made, modes, visits, idata)
+        require_all_modes(made, modes, visits, idata)
     else:
-        _require_crossings(made, modes, visits)
+        require_crossings(made, modes, visits)
         idata = _as_trace(made, everything, chains)
     idata["posterior"].attrs["states_numbered_by"] = key
     stamps = {
@@ -192,45 +189,6 @@ def _thinning(gibbs: Gibbs, draws: Parameters, chains: int) -> int:
     ess = trial.smallest_ess(trial.grid)[0]
     affordable = _THINNING_WORK // (draws.scales.size * len(gibbs.record.rows))
     return int(min(2 * _ENOUGH_ESS / ess, _MOST_THINNING, affordable)) if ess < _ENOUGH_ESS else 1
-
-
-def _described(made: ReadyMade, modes: Runs, found: list[int]) -> str:
-    variables = made.variables(modes.last)
-    names = [name for name in ("mu", "phi", "sigma", "rate") if name in variables]
-    return "; ".join(
-        ", ".join(
-            f"{name} ≈ {np.array2string(variables[name][mode], precision=3)}" for name in names
-        )
-        for mode in found
-    )
-
-
-def _require_all_modes(made: ReadyMade, modes: Runs, visits: Array, idata: xr.DataTree) -> None:
-    """Refuse a run of NUTS that has missed a mode in which the Gibbs sampler spent time."""
-    found = [mode for mode in np.unique(visits) if np.mean(visits == mode) > _NOTABLE]
-    if len(found) < 2:
-        return
-    reached = nearest_modes(modes, made.parameters(idata["posterior"].to_dataset()))
-    if any(np.mean(reached == mode) < np.mean(visits == mode) / _MOST_NEGLECT for mode in found):
-        raise ModelError(
-            f"The posterior has {len(found)} modes, and NUTS has not covered them all: "
-            f"{_described(made, modes, found)}. Leave out the keywords that only NUTS knows; the "
-            "Gibbs sampler jumps between modes."
-        )
-
-
-def _require_crossings(made: ReadyMade, modes: Runs, visits: Array) -> None:
-    """Refuse draws whose shares of the modes say only where the chains began."""
-    found = [mode for mode in np.unique(visits) if np.mean(visits == mode) > _NOTABLE]
-    crossings = [np.count_nonzero(np.diff(visits == mode)) for mode in found]
-    if len(found) < 2 or min(crossings) >= _FEWEST_CROSSINGS:
-        return
-    raise ModelError(
-        f"The posterior has {len(found)} modes that fit about equally well, and the chains do not "
-        f"cross between them, so their shares are unknown: {_described(made, modes, found)}. The data "
-        "probably have another number of regimes. Change n_states, or write a model with "
-        "cr.HiddenMarkov whose priors choose."
-    )
 
 
 def _as_trace(made: ReadyMade, draws: Parameters, chains: int) -> xr.DataTree:

@@ -25,6 +25,7 @@ from pymc_confreg.compilation.graph import (
 )
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.noise import categorical, uniform
+from pymc_confreg.compilation.rules.arithmetic import as_float
 from pymc_confreg.errors import ConfregError, ModelError, check_count, listing
 from pymc_confreg.forecasting.growth import Axis, Ties, connect_series
 from pymc_confreg.forecasting.series import HiddenStates, Series, continue_series
@@ -173,7 +174,7 @@ def _emit(emission: Variable, states: Value, lower: Lowering, ahead: Ahead) -> V
     op, axis = emission.owner.op, len(states.shape) - 1
     if isinstance(op, IndependentRV):
         parts = [_emit(part, states, lower, ahead) for part in emission.owner.inputs]
-        return join([elementwise(np.multiply, part, 1.0).expand(-1) for part in parts], -1)
+        return join([elementwise(as_float, part).expand(-1) for part in parts], -1)
     if not isinstance(op, RandomVariable):
         return _by_state(ahead(lower(emission), axis), states)
     symbols = []

@@ -145,8 +145,9 @@ def find_modes(gibbs: Gibbs, keys: dict[str, Key]) -> tuple[Runs, str]:
     search = replace(gibbs, record=_searched(gibbs.record))
     steps = list(search.run(_starts(search), _SEARCH_SWEEPS))
     found = Runs.of(steps, keys[_telling_key(steps, keys)])
-    candidates = found.distinct(2 * _MARGIN)
-    if search.record is not gibbs.record:
+    if search.record is gibbs.record:
+        candidates = found.distinct(2 * _MARGIN)
+    else:
         heights = np.where(
             has_collapsed(found.last), -np.inf, gibbs.states(found.last).log_likelihood
         )
