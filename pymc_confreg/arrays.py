@@ -58,7 +58,9 @@ def as_names(names: str | Iterable[str] | None) -> list[str]:
 
 
 def as_floats(values: Any) -> Array:
-    """Read numbers as float64. Masked entries become NaN."""
+    """Read numbers as float64. Masked and missing entries become NaN."""
+    if hasattr(values, "iloc"):
+        return values.to_numpy(dtype=float, na_value=np.nan)
     if np.ma.isMaskedArray(values):
         return np.ma.filled(values.astype(float), np.nan)
     return np.asarray(values, dtype=float)

@@ -13,6 +13,8 @@ from pymc_confreg.coupling import SharedNoise, stream_of
 from pymc_confreg.draws import Draws
 from pymc_confreg.errors import ConfregError, check_count, listing
 from pymc_confreg.gp.functions import Functions
+from pymc_confreg.gp.identification.simulator import system_simulator
+from pymc_confreg.gp.identification.system import IdentifiedSystem
 from pymc_confreg.gp.policies import Policy
 from pymc_confreg.gp.process import GaussianProcess
 from pymc_confreg.gp.tables import in_order, name_order, state_in_order
@@ -234,10 +236,11 @@ def _read_controls(inputs: Any, n_rows: int, n_past: int, width: int, has_policy
 
 
 def from_gp(
-    transition: GaussianProcess,
+    transition: GaussianProcess | IdentifiedSystem,
     *,
-    x0: Any,
     steps: int,
+    x0: Any = None,
+    past: Any = None,
     observation: GaussianProcess | None = None,
     inputs: Any = None,
     policy: Callable[..., Any] | None = None,
@@ -247,16 +250,19 @@ def from_gp(
 ) -> Simulator:
     """Simulate x[k+1] = f(x[k], u[k]) + noise, with one function f from the GP for each whole trajectory.
 
-    Each value of f is exact to within 1e-5 of the GP's amplitude.
+    For a GaussianProcess, each value of f is exact to within 1e-5 of the GP's amplitude.
 
     Parameters
     ----------
-    transition : GaussianProcess
-        From the state, followed by any inputs, to the next state.
-    x0 : array_like, mapping by state, or distribution
-        The start. For a GP with ``lags``, that many states, oldest first.
+    transition : GaussianProcess or IdentifiedSystem
+        From the state, followed by any inputs, to the next state; or what :func:`gp.identify` made.
     steps : int
         The number of transitions, K.
+    x0 : array_like, mapping by state, or distribution
+        The start of a GaussianProcess. With ``lags``, that many states, oldest first.
+    past : (y, u), optional
+        The rows that an identified system goes on from; by default its own record, or the last one.
+        For a system without inputs, ``y`` alone.
     observation : GaussianProcess, optional
         From the state to ``y``, which includes this GP's noise.
     inputs : array_like, optional
@@ -264,7 +270,8 @@ def from_gp(
         earlier rows. With a ``policy``, those earlier rows alone will do.
     policy : callable, optional
         ``policy(x)``, written in PyTensor for one state, gives an input, which is added to any
-        ``inputs``. ``policy(x, k)`` also gets the number of the step, from 0.
+        ``inputs``. ``policy(x, k)`` also gets the number of the step, from 0. For an identified
+        system, ``x`` is the latest measured outputs.
     memory : array_like, optional
         The start of the policy's own state. ``policy(x, k, memory)`` then returns the input and the
         next memory.
@@ -278,6 +285,7 @@ def from_gp(
     Simulator
         Gives ``x`` (time, state) at ``time`` 0 to K, and ``y`` (time, output) with an observation
         model. By name, it also gives ``u`` (time, input), as applied; at time K the last one holds.
+        An identified system gives ``y``, and by name ``u``, for the K rows that follow the past.
 
     Examples
     --------
@@ -286,11 +294,25 @@ def from_gp(
     >>> cr.simulate(cr.from_gp(gp, x0=[1.0], steps=20), 100)["x"].shape
     (100, 21, 1)
     """
+    steps = check_count("steps", steps)
+    if memory is not None and not policy:
+        raise ConfregError("memory is the state of a policy. Pass the policy too.")
+    if isinstance(transition, IdentifiedSystem):
+        others = {"x0": x0, "observation": observation, "process_sd": process_sd}
+        if unwanted := [name for name, value in others.items() if value is not None]:
+            raise ConfregError(
+                f"An identified system has its own states, sensors and noise, so leave out "
+                f"{listing(unwanted)}. To start elsewhere, pass the rows before as past=(y, u)."
+            )
+        return system_simulator(transition, steps, past, inputs, policy, memory, coords or {})
     if not all(isinstance(gp, GaussianProcess) for gp in (transition, observation or transition)):
         raise ConfregError(
-            "from_gp takes what cr.gp.fit, cr.gp.GaussianProcess or cr.gp.from_marginal makes."
+            "from_gp takes what cr.gp.fit, cr.gp.identify, cr.gp.GaussianProcess or "
+            "cr.gp.from_marginal makes."
         )
-    steps, d, code = check_count("steps", steps), transition.n_outputs, UserCode(None)
+    if x0 is None or past is not None:
+        raise ConfregError("A GaussianProcess starts from x0. Only an identified system takes past.")
+    d, code = transition.n_outputs, UserCode(None)
     # A state may go by the name of the target's column or of the input's.
     states, coords = [transition.output_names, transition.input_names[:d]], dict(coords or {})
     _check_state_order(transition, coords.get("state", ()))
@@ -332,8 +354,6 @@ def from_gp(
             f"The GP maps {transition.n_inputs} inputs to {d} states, which leaves {n_controls} "
             "controls. Pass exactly that many, through inputs or policy."
         )
-    if memory is not None and not policy:
-        raise ConfregError("memory is the state of a policy. Pass the policy too.")
     feedback = Policy(policy, d, n_controls, memory) if policy else None
     if n_controls:
         labels = {"input": transition.input_names[d:]} if transition.input_names[d:] else {}

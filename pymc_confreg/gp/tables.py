@@ -27,11 +27,7 @@ def as_rows(values: Any, name: str) -> Array:
         raise ConfregError(
             f"{name} must hold only numbers, unlike {listing(others)}. Move dates to the index."
         )
-    rows = (
-        values.to_numpy(dtype=float, na_value=np.nan)
-        if hasattr(values, "iloc")
-        else as_floats(values)
-    )
+    rows = as_floats(values)
     if rows.ndim not in (1, 2) or np.isinf(rows).any():
         raise ConfregError(
             f"{name} must be finite numbers, shaped (points,) or (points, columns); got "
@@ -82,9 +78,9 @@ def state_in_order(state: Any, known: Sequence[Names]) -> Any:
     return list(values) if isinstance(order, slice) else [values[i] for i in order]
 
 
-def with_inputs(x: Any, u: Any, spare: int = 0) -> tuple[Array, Array]:
+def with_inputs(x: Any, u: Any, spare: int = 0, name: str = "x") -> tuple[Array, Array]:
     """Read states, and the input that goes with each. The last ``spare`` states need none."""
-    states = as_rows(x, "x")
+    states = as_rows(x, name)
     if u is None:
         return states, states[:, :0]
     needed = len(states) - spare
@@ -93,30 +89,37 @@ def with_inputs(x: Any, u: Any, spare: int = 0) -> tuple[Array, Array]:
         if not labels.equals(u.index[:needed]):
             if not (u.index.is_unique and labels.isin(u.index).all()):
                 raise ConfregError(
-                    "The rows of u and x have different labels. Align them, or pass u.to_numpy()."
+                    f"The rows of u and {name} have different labels. Align them, or pass "
+                    "u.to_numpy()."
                 )
             u = u.loc[labels]
     inputs = as_rows(u, "u")
     if not needed <= len(inputs) <= len(states):
         raise ConfregError(
-            f"u needs one row for each of the {len(states)} states; it has {len(inputs)}."
+            f"u needs one row for each of the {len(states)} rows of {name}; it has {len(inputs)}."
         )
     return states, inputs
 
 
-def pairs_of_runs(x: Any, u: Any, lags: int, input_lags: int) -> tuple[Array, Array]:
-    """Pair each state with the states and inputs before it, newest first."""
+def split_runs(x: Any, u: Any, name: str = "x") -> list[tuple[Any, Any]]:
+    """Pair each of one or several evenly spaced trajectories with its inputs."""
     if not _is_several(x):
         x, u = [x], [u]
     elif u is None:
         u = [None] * len(x)
     elif isinstance(u, pd.DataFrame | pd.Series) or len(u) != len(x):
         raise ConfregError(
-            f"x has {len(x)} trajectories, so u must be a list of {len(x)} tables of inputs."
+            f"{name} has {len(x)} trajectories, so u must be a list of {len(x)} tables of inputs."
         )
+    for run in x:
+        _check_even_steps(run, name)
+    return list(zip(x, u, strict=True))
+
+
+def pairs_of_runs(x: Any, u: Any, lags: int, input_lags: int) -> tuple[Array, Array]:
+    """Pair each state with the states and inputs before it, newest first."""
     before, after = [], []
-    for run, own in zip(x, u, strict=True):
-        _check_even_steps(run)
+    for run, own in split_runs(x, u):
         states, inputs = with_inputs(run, own, spare=1)
         now = np.arange(max(lags, input_lags) - 1, len(states) - 1)
         lagged = [states[now - lag] for lag in range(lags)] + [
@@ -134,13 +137,18 @@ def _is_several(x: Any) -> bool:
     return np.ndim(x[0]) == 2 or (np.ndim(x[0]) == 1 and not isinstance(x[0], list | tuple))
 
 
-def _check_even_steps(run: Any) -> None:
-    """Refuse rows that are missing or out of order: the jump would be learned as one transition."""
+def row_labels(run: Any) -> pd.Index:
+    """Return the labels of a table's rows; none for a plain array."""
     if isinstance(run, xr.DataArray):
         index = run.get_index(run.dims[0])
     else:
         index = run.index if hasattr(run, "iloc") else pd.Index([])
-    index = as_times(as_index(index))
+    return as_times(as_index(index))
+
+
+def _check_even_steps(run: Any, name: str) -> None:
+    """Refuse rows that are missing or out of order: the jump would be learned as one transition."""
+    index = row_labels(run)
     times = getattr(index, "asi8", index.to_numpy())
     if len(times) < 3 or times.dtype.kind not in "iuf":
         return
@@ -149,7 +157,7 @@ def _check_even_steps(run: Any) -> None:
     is_regular = steps.max() <= 1.5 * np.median(steps) or next_labels(index, 1) is not None
     if steps.min() <= 0 or not is_regular:
         raise ConfregError(
-            "The rows of x are not evenly spaced in rising time. Sort them and mark gaps by rows "
-            "of NaN, pass a list of unbroken runs, or pass x.to_numpy() to take the rows as "
-            "consecutive."
+            f"The rows of {name} are not evenly spaced in rising time. Sort them and mark gaps by "
+            f"rows of NaN, pass a list of unbroken runs, or pass {name}.to_numpy() to take the "
+            "rows as consecutive."
         )

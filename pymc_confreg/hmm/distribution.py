@@ -280,22 +280,16 @@ def own_lengths(observed: Any, core: int = 0) -> tuple[int, ...] | None:
     return lengths if len(set(lengths)) > 1 else None
 
 
-def _as_numbers(values: Any) -> Array:
-    if hasattr(values, "iloc"):
-        return np.asarray(values.to_numpy(dtype=float, na_value=np.nan))
-    return as_floats(values)
-
-
 def padded(observed: Any) -> Array:
     """Read observations as floats, with sequences of unequal length padded by NaN."""
     if isinstance(observed, list | tuple) and all(np.ndim(sequence) for sequence in observed):
-        sequences = [_as_numbers(sequence) for sequence in observed]
+        sequences = [as_floats(sequence) for sequence in observed]
         longest = max(map(len, sequences), default=0)
         observed = [
             np.concatenate([s, np.full((longest - len(s), *s.shape[1:]), np.nan)])
             for s in sequences
         ]
-    values = _as_numbers(observed)
+    values = as_floats(observed)
     if not values.ndim or not values.size or np.isinf(values).any():
         raise ConfregError(
             "The observations must be a sequence of finite numbers, with NaN where one is missing."

@@ -1,0 +1,1 @@
+"""Learning a state-space model with hidden states from a noisy record of inputs and outputs."""
