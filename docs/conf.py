@@ -4,6 +4,6 @@ project = "pymc-confreg"
 extensions = ["myst_parser", "numpydoc", "sphinx.ext.autodoc"]
 exclude_patterns = ["_build"]
 html_theme = "pydata_sphinx_theme"
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 numpydoc_show_class_members = False
 autodoc_typehints = "none"
