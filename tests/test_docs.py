@@ -26,3 +26,11 @@ def test_page(page, tmp_path, monkeypatch):
         "\n".join(BLOCKS[page]),
         {"__name__": "__main__"} | ({} if page == "README.md" else {"np": np, "pm": pm, "cr": cr}),
     )
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    listed = set(re.findall(r":: pymc_confreg\.(\S+)", page))
+    families = {"gp": cr.gp, "hmm": cr.hmm, "ode": cr.ode}
+    public = {f"{family}.{name}" for family, one in families.items() for name in one.__all__}
+    assert listed == public | set(cr.__all__) - {*families, "HiddenMarkov"}
