@@ -65,14 +65,17 @@ def run(seed: int = 1) -> tuple[dict[str, cr.CertifiedRegion], pd.DataFrame]:
     options: dict[str, Any] = {
         "n_samples": cr.bounds.required_samples(0.05, method="lederer"),
         "random_seed": seed,
+        "progressbar": False,
     }
     results = {
         "paper": cr.certify(
             simulator, cr.Band(center - reach, center + reach), method="lederer", **options
         ),
         "baseline": cr.certify(simulator, robust_baseline(gp), method="lederer", **options),
-        "band": cr.confidence_region(simulator, random_seed=seed),
-        "union": cr.confidence_region(simulator, shape="union", random_seed=seed),
+        "band": cr.confidence_region(simulator, random_seed=seed, progressbar=False),
+        "union": cr.confidence_region(
+            simulator, shape="union", random_seed=seed, progressbar=False
+        ),
     }
     # At rest exactly upright, the true pendulum stays there. Nearly every function that the GP
     # allows falls.
