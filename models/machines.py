@@ -1,4 +1,4 @@
-"""Simulated nonlinear machines with noisy sensors. Run: python -m models.machines
+"""Simulated nonlinear machines with noisy sensors.
 
 Each kind is drawn with its own constants, noise levels and inputs, so that a study of
 ``cr.gp.identify`` can compare its regions with the true system's.

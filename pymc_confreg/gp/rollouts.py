@@ -311,7 +311,9 @@ def from_gp(
             "cr.gp.from_marginal makes."
         )
     if x0 is None or past is not None:
-        raise ConfregError("A GaussianProcess starts from x0. Only an identified system takes past.")
+        raise ConfregError(
+            "A GaussianProcess starts from x0. Only an identified system takes past."
+        )
     d, code = transition.n_outputs, UserCode(None)
     # A state may go by the name of the target's column or of the input's.
     states, coords = [transition.output_names, transition.input_names[:d]], dict(coords or {})

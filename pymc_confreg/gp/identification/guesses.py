@@ -8,6 +8,7 @@ from pymc_confreg.gp.identification.learning import symmetric_power
 from pymc_confreg.gp.identification.model import Model, Record
 from pymc_confreg.gp.identification.regression import lagged, ridge_regression, without_gaps
 from pymc_confreg.gp.identification.ridges import Function, steps_along, steps_at_random
+from pymc_confreg.gp.identification.stability import pole_limit
 
 _LONGEST_WINDOW = 12
 _ROWS_PER_LAG = 25
@@ -141,4 +142,5 @@ def with_transition_gp(filtered: Filtered, rng: np.random.Generator) -> Model:
     rows = filtered.record.inner_rows(1)
     changes = filtered.trail.states[rows] - filtered.trail.states[rows - 1]
     heights = _USUAL_HEIGHT * np.sqrt(changes.var(axis=0) + _LITTLE_VARIANCE)
-    return model._replace(transition=model.transition.with_steps(families, heights))
+    transition = model.transition.with_steps(families, heights)
+    return model._replace(transition=transition, pole_limit=pole_limit(model))

@@ -11,6 +11,7 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.gp.identification.filtering import Filtered, NoiseScore, run_filter
 from pymc_confreg.gp.identification.model import START_VARIANCE, Model, Record
 from pymc_confreg.gp.identification.ridges import Function
+from pymc_confreg.gp.identification.stability import instability
 
 # Floors on variances, in standardised units, at which the filter keeps its digits.
 _LEAST_PROCESS_VARIANCE = 1e-9
@@ -84,13 +85,18 @@ def _step(
     prior = model.prior_precision
 
     def penalised(filtered: Filtered) -> float:
-        return filtered.loss / redundancy + prior @ filtered.model.weights**2 / 2
+        excess, _ = instability(filtered.model)
+        penalty = prior @ filtered.model.weights**2 + excess @ excess
+        return filtered.loss / redundancy + penalty / 2
 
     before = penalised(current)
     scale = np.diag(curvature).mean() + prior / 100
+    excess, slopes = instability(model)
+    curvature = curvature + slopes.T @ slopes
+    pull = pull - prior * model.weights - excess @ slopes
     for _ in range(_DAMPING_TRIES):
         root = np.linalg.cholesky(curvature + np.diag(prior + damping * scale))
-        step = linalg.cho_solve((root, True), pull - prior * model.weights, check_finite=False)
+        step = linalg.cho_solve((root, True), pull, check_finite=False)
         moved = model.with_weights(model.weights + step)
         gain = before - penalised(run_filter(moved, record, like=current))
         if gain > 0 and penalised(accepted := run_filter(moved, record)) < before + _SLACK:

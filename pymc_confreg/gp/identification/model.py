@@ -1,5 +1,6 @@
 """A state-space model on standardised data, and the rows that it explains."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class Record(NamedTuple):
     @property
     def spans(self) -> list[range]:
         """The rows of each run."""
-        return list(map(range, self.edges[:-1], self.edges[1:]))
+        return [range(*pair) for pair in pairwise(self.edges)]
 
     def take(self, spans: list[range]) -> Record:
         """Make a run of each span of rows."""
@@ -45,7 +46,8 @@ class Record(NamedTuple):
 class Model(NamedTuple):
     """x[k+1] = transition(x[k], u[k]) + process noise; y[k] = sensor(x[k], u[k]) + sensor noise.
 
-    ``starts`` has the first state of each run of the record that it is fitted to.
+    ``starts`` has the first state of each run of the record that it is fitted to. The poles of the
+    transition's linear part are held below ``pole_limit``.
     """
 
     transition: Function
@@ -53,6 +55,7 @@ class Model(NamedTuple):
     process_cov: Array
     sensor_variance: Array
     starts: Array
+    pole_limit: float = np.inf
 
     @property
     def n_states(self) -> int:

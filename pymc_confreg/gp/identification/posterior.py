@@ -17,11 +17,16 @@ from pymc_confreg.gp.identification.learning import (
 )
 from pymc_confreg.gp.identification.model import Model, Record
 from pymc_confreg.gp.identification.ridges import add_along, iterate
+from pymc_confreg.gp.identification.stability import stabilising_precision
 
 # The data cannot tell one set of coordinates for the states from another. The likelihood is flat
 # along those curved ridges, and a straight step along one leaves it. So draws are held to moving
-# the states by about this many sds.
-_STATE_SHIFT = 0.1
+# the states by the largest of these numbers of sds at which they still fit the record.
+_STATE_SHIFTS = (0.1, 0.05, 0.025, 0.012, 0.006, 0.003, 0.001)
+_TEST_DRAWS = 6
+# Draws fit if they lose at most so many times the nats that the approximation expects, and a few.
+_LOSS_FACTOR = 1.5
+_SPARE_LOSS = 3.0
 _ROWS_FOR_SHIFT = 200
 _NOISE_ROUNDS = 15
 # A start is sought from this many of the states that the system has been in, each this uncertain.
@@ -48,23 +53,24 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class Posterior:
-    """A fitted model, a ``root`` of its weights' covariance, and some states that it has visited."""
+    """A fitted model, a ``root`` of its weights' covariance, and some states that it has visited.
+
+    ``freedom`` is the effective number of its weights.
+    """
 
     model: Model
     root: Array
     visited: Array
+    freedom: float
 
     @classmethod
-    def around(cls, fitted: Filtered, has_noise: bool) -> Posterior:
+    def around(cls, fitted: Filtered, has_noise: bool, rng: np.random.Generator) -> Posterior:
         """Approximate the posterior. Unless the fit ``has_noise`` of its own, learn that now."""
-        n_rows = len(fitted.record.y)
-        slopes, shifts = fitted.sensitivities(_spread(n_rows, _ROWS_FOR_SHIFT))
-        shifts = np.concatenate(shifts) / (_STATE_SHIFT * np.sqrt(len(shifts)))
-        precision = slopes.T @ slopes / residual_redundancy(fitted) + shifts.T @ shifts
-        root = inverse_root(precision + np.diag(fitted.model.prior_precision))
+        root, freedom = _laplace(fitted, rng)
         for _ in range(0 if has_noise else _NOISE_ROUNDS):
             fitted = improve_noise(fitted)
-        return cls(fitted.model, root, fitted.trail.states[_spread(n_rows, _VISITED_STATES)])
+        states = fitted.trail.states
+        return cls(fitted.model, root, states[_spread(len(states), _VISITED_STATES)], freedom)
 
     def _from_visited(self, run: Record, chosen: Array) -> Filtered:
         """Filter one run from some visited states. The first stands for all those never visited."""
@@ -94,6 +100,29 @@ class Posterior:
     def cost(self) -> float:
         """Roughly the multiplications in one row of one trajectory."""
         return 2 * len(self.root) + 12 * len(self.model.transition.ridges)
+
+
+def _laplace(fitted: Filtered, rng: np.random.Generator) -> tuple[Array, float]:
+    """Return a root of the covariance, checked by filtering draws, and the effective number of weights."""
+    model, record = fitted.model, fitted.record
+    slopes, shifts = fitted.sensitivities(_spread(len(record.y), _ROWS_FOR_SHIFT))
+    movement = np.concatenate(shifts).T @ np.concatenate(shifts) / len(shifts)
+    curvature = slopes.T @ slopes
+    redundancy = residual_redundancy(fitted)
+    precision = curvature / redundancy + np.diag(model.prior_precision)
+    variances = np.square(inverse_root(precision)).sum(axis=1)
+    freedom = (1 - model.prior_precision * variances).sum()
+    precision += stabilising_precision(model)
+    normals = rng.normal(size=(len(precision), _TEST_DRAWS))
+    for shift in _STATE_SHIFTS:
+        root = inverse_root(precision + movement / shift**2)
+        steps = (root @ normals).T
+        expected = np.mean([step @ curvature @ step / 2 for step in steps])
+        draws = [model.with_weights(model.weights + step) for step in (*steps, *-steps)]
+        lost = np.mean([run_filter(draw, record).loss for draw in draws]) - fitted.loss
+        if lost <= _LOSS_FACTOR * expected + _SPARE_LOSS:
+            return root, freedom
+    raise np.linalg.LinAlgError("The likelihood is not smooth around this fit.")
 
 
 def _spread(n_rows: int, count: int) -> Array:

@@ -9,6 +9,7 @@ import pandas as pd
 from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ConfregError, LimitError, check_count
 from pymc_confreg.gp.identification import regression
+from pymc_confreg.gp.identification.candidates import Structure
 from pymc_confreg.gp.identification.model import Record
 from pymc_confreg.gp.identification.reading import (
     Table,
@@ -19,11 +20,12 @@ from pymc_confreg.gp.identification.reading import (
     read_tables,
     standard_record,
 )
-from pymc_confreg.gp.identification.search import MAX_STATES, Findings, Structure, search
+from pymc_confreg.gp.identification.search import Findings, search
 from pymc_confreg.gp.identification.trials import without_held_back
 from pymc_confreg.seeds import read_seed
 from pymc_confreg.threads import one_blas_thread
 
+MAX_STATES = 12
 _SHORTEST_RUN = 20
 # The measurements of each output that fitting needs, and that judging the fit needs.
 _FEWEST_FITTED = 45

@@ -49,12 +49,19 @@ class Windows(NamedTuple):
         inside = np.minimum(rows, stops - 1)
         return cls(inside, np.where((rows < stops)[..., None], record.y[inside], np.nan))
 
-    def score(self, paths: Array) -> float:
+    def envelope_score(self, paths: Array) -> float:
+        """Return the log of the interval score of the paths' envelope, averaged over the outputs."""
+        low, high = paths.min(axis=-1), paths.max(axis=-1)
+        missed = np.abs(self.truth - self.truth.clip(low, high))
+        scores = high - low + (paths.shape[-1] + 1) * missed
+        return np.mean(np.log(np.nanmean(scores, axis=(0, 1))))
+
+    def error_score(self, paths: Array) -> float:
         """Return the log of the continuous ranked probability score, averaged over the outputs."""
         count = paths.shape[-1]
         distance = np.abs(paths - self.truth[..., None]).mean(axis=-1)
         spread = np.sort(paths) @ (2 * np.arange(count) - count + 1) / count**2
-        return np.nanmean(np.log(np.nanmean(distance - spread, axis=(0, 1))))
+        return np.mean(np.log(np.nanmean(distance - spread, axis=(0, 1))))
 
     def errors(self, paths: Array) -> Array:
         """Return the errors of the mean path, (step, window, output)."""
@@ -104,9 +111,13 @@ class Trial:
             runs.append(np.moveaxis(paths, -1, 1))
         return runs
 
-    def score(self, runs: Runs) -> float:
-        """Score the runs of a model, or of a mixture. Lower is better; 0.01 is about 1% of error."""
-        return np.nanmean([w.score(paths) for w, paths in zip(self.windows, runs, strict=True)])
+    def scores(self, runs: Runs) -> Array:
+        """Score runs over the held-back rows and over the others. 0.01 less is 1% less error."""
+        pairs = list(zip(self.windows, runs, strict=True))
+        held_back = [windows.error_score(paths) for windows, paths in pairs[:2]]
+        # The errors there flatter a model, but paths that stray from the others still show.
+        seen = [windows.envelope_score(paths) for windows, paths in pairs[2:]]
+        return np.mean([held_back, seen], axis=1)
 
     def held_back_rmse(self, runs: Runs) -> Array:
         """Return each output's error in long free runs over the held-back rows."""
