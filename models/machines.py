@@ -11,6 +11,7 @@ import numpy as np
 from scipy import signal
 
 import pymc_confreg as cr
+from models import report
 from pymc_confreg.arrays import Array
 
 # The next states, given the states, the inputs and three constants near 1.
@@ -113,16 +114,10 @@ def draw_machine(kind: str, length: int, rng: np.random.Generator) -> tuple[Mach
     return replace(machine, process_sd=process_sd, sensor_sd=sensor_share * y.std(axis=1).T), u
 
 
-def main() -> cr.CertifiedRegion:
-    """Identify two tanks from 500 noisy rows, and certify the next 100."""
+if __name__ == "__main__":
     rng = np.random.default_rng(0)
     machine, u = draw_machine("tanks", 600, rng)
     (y,), _ = machine.run(np.zeros((2, 1)), u, rng)
     system = cr.gp.identify(y[:500], u[:500])
-    result = cr.confidence_region(cr.from_gp(system, steps=100, inputs=u[500:]), random_seed=0)
-    print(system, result, f"The true path is inside: {result.contains(y[500:]).item()}", sep="\n")
-    return result
-
-
-if __name__ == "__main__":
-    main()
+    print(system)
+    report(cr.confidence_region(cr.from_gp(system, steps=100, inputs=u[500:])), "machines")

@@ -27,7 +27,10 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 def subroutine(
-    function: Callable[..., Any] | None = None, allocates: bool = False, inline: bool = False
+    function: Callable[..., Any] | None = None,
+    allocates: bool = False,
+    inline: bool = False,
+    **options: Any,
 ) -> Any:
     """Compile a function that only kernels call, and whose code is kept with theirs.
 
@@ -35,8 +38,8 @@ def subroutine(
     function's own work. It must then not return an array to a caller that does.
     """
     if function is None:
-        return partial(subroutine, allocates=allocates, inline=inline)
-    options = {"error_model": "numpy", "_nrt": allocates, "forceinline": inline}
+        return partial(subroutine, allocates=allocates, inline=inline, **options)
+    options |= {"error_model": "numpy", "_nrt": allocates, "forceinline": inline}
     return register_jitable(no_cfunc_wrapper=True, **options)(function)
 
 

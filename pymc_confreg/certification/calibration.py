@@ -69,10 +69,10 @@ def calibrate(
     threshold = np.maximum(falling[np.arange(len(joint)), places], least)
     if (threshold == np.inf).any():
         raise NotCertifiableError(
-            f"Too many trajectories can be in no region: {tally.nonfinite / n:.1%} have NaN or "
-            f"infinite values, and prob={1 - delta:.12g} lets {allowed.min() / n:.1%} miss. Lower "
-            "prob, take fewer steps, or keep the model from diverging, as with priors on stable "
-            "dynamics."
+            f"Too many trajectories can be in no region: {tally.nonfinite / n:.1%} diverge or have "
+            f"NaN or infinite values, and prob={1 - delta:.12g} lets {allowed.min() / n:.1%} miss. "
+            "Lower prob, take fewer steps, or keep the model from diverging, as with a controller "
+            "or with priors on stable dynamics."
         )
     missed = np.concatenate([scores.parts, joint[None]]) > threshold[:, None]
     # A variable's own δ is the joint one: these scores chose the threshold, so they prove no more.

@@ -6,9 +6,11 @@ from pymc_confreg.arrays import Array, kernel
 from pymc_confreg.compilation import machine
 
 KERNELS = ("se", "matern32", "matern52")
-vectorised = kernel(fastmath={"contract", "reassoc"})
+VECTORISED = {"contract", "reassoc"}
 # The exponential's range reduction must not be reassociated.
-in_order = kernel(fastmath={"contract"})
+IN_ORDER = {"contract"}
+vectorised = kernel(fastmath=VECTORISED)
+in_order = kernel(fastmath=IN_ORDER)
 
 
 @in_order

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.gp.identification.model import START_VARIANCE, Model, Record
 from pymc_confreg.gp.identification.ridges import fill_features, linearise
-from pymc_confreg.gp.kernels import vectorised
+from pymc_confreg.gp.kernels import VECTORISED
 
 NO_ROWS = np.zeros(0, dtype=int)
 
@@ -101,47 +101,64 @@ def run_filter(
 def _filter(
     model: Model, record: Record, start_variances: Array, finds_gains: bool, trail: Trail
 ) -> None:
-    transition, sensor = model.transition, model.sensor
-    n, n_outputs = len(model.process_cov), record.y.shape[1]
-    z, predicted = np.ones(transition.ridges.shape[1]), np.empty(n_outputs)
-    cov, work, x = np.empty((n, n)), np.empty((n, n)), np.empty(n)
+    n = len(model.process_cov)
+    x, cov = np.empty(n), np.empty((n, n))
+    space = np.ones(len(model.transition.ridges)), np.empty(record.y.shape[1]), np.empty((n, n))
     for run in range(len(model.starts)):
         for i in range(n):
             x[i] = model.starts[run, i]
             for j in range(n):
                 cov[i, j] = start_variances[run] * (i == j)
         for k in range(record.edges[run], record.edges[run + 1]):
-            for i in range(n):
-                z[1 + i] = trail.states[k, i] = x[i]
-                for j in range(n if finds_gains else 0):
-                    trail.state_covs[k, i, j] = cov[i, j]
-            for i in range(record.u.shape[1]):
-                z[1 + n + i] = record.u[k, i]
-
-            features, slopes = trail.sensor_features[k], trail.sensor_slopes[k]
-            fill_features(sensor.ridges, z, features)
-            linearise(sensor.ridges, sensor.weights, features, predicted, slopes)
-            for output in range(n_outputs):
-                if np.isnan(record.y[k, output]):
-                    continue
-                error, gain = record.y[k, output] - predicted[output], trail.gains[k, output]
-                for i in range(n):
-                    error -= slopes[output, i] * (z[1 + i] - x[i])
-                trail.errors[k, output] = error
-                if finds_gains:
-                    noise = model.sensor_variance[output]
-                    trail.variances[k, output] = _condition(cov, slopes[output], noise, gain)
-                for i in range(n):
-                    z[1 + i] += gain[i] * error
-
-            features, slopes = trail.transition_features[k], trail.transition_slopes[k]
-            fill_features(transition.ridges, z, features)
-            linearise(transition.ridges, transition.weights, features, x, slopes)
-            if finds_gains:
-                _carry(cov, slopes, model.process_cov, record.doubt[k], work)
+            _filter_row(model, record, k, finds_gains, trail, x, cov, space)
 
 
-@kernel
+@subroutine(inline=True)
+def _filter_row(
+    model: Model,
+    record: Record,
+    k: int,
+    finds_gains: bool,
+    trail: Trail,
+    x: Array,
+    cov: Array,
+    space: tuple[Array, Array, Array],
+) -> None:
+    """Take the belief (x, cov) from before row k to before the next."""
+    transition, sensor = model.transition, model.sensor
+    z, predicted, work = space
+    n, n_outputs = len(x), len(predicted)
+    for i in range(n):
+        z[1 + i] = trail.states[k, i] = x[i]
+        for j in range(n if finds_gains else 0):
+            trail.state_covs[k, i, j] = cov[i, j]
+    for i in range(record.u.shape[1]):
+        z[1 + n + i] = record.u[k, i]
+
+    features, slopes = trail.sensor_features[k], trail.sensor_slopes[k]
+    fill_features(sensor.ridges, z, features)
+    linearise(sensor.ridges, sensor.weights, features, predicted, slopes)
+    for output in range(n_outputs):
+        if np.isnan(record.y[k, output]):
+            continue
+        error, gain = record.y[k, output] - predicted[output], trail.gains[k, output]
+        for i in range(n):
+            error -= slopes[output, i] * (z[1 + i] - x[i])
+        trail.errors[k, output] = error
+        if finds_gains:
+            noise = model.sensor_variance[output]
+            trail.variances[k, output] = _condition(cov, slopes[output], noise, gain)
+        for i in range(n):
+            z[1 + i] += gain[i] * error
+
+    features, slopes = trail.transition_features[k], trail.transition_slopes[k]
+    fill_features(transition.ridges, z, features)
+    linearise(transition.ridges, transition.weights, features, x, slopes)
+    if finds_gains:
+        _carry(cov, slopes, model.process_cov, record.doubt[k], work)
+
+
+@subroutine
 def _condition(cov: Array, slopes: Array, noise: float, gain: Array) -> float:
     """Update a covariance by one measurement. Fill in its gain, and return its variance."""
     n, variance = len(cov), noise
@@ -158,7 +175,7 @@ def _condition(cov: Array, slopes: Array, noise: float, gain: Array) -> float:
     return variance
 
 
-@kernel
+@subroutine
 def _carry(cov: Array, slopes: Array, process_cov: Array, doubt: Array, work: Array) -> None:
     """P ← F P Fᵀ + Q, plus the effect of the inputs that are in doubt."""
     n = len(cov)
@@ -178,7 +195,7 @@ def _carry(cov: Array, slopes: Array, process_cov: Array, doubt: Array, work: Ar
             cov[i, j] = cov[j, i] = total
 
 
-@vectorised
+@subroutine(fastmath=VECTORISED, inline=True)
 def _add_multiple(target: Array, factor: float, source: Array) -> None:
     for j in range(len(target)):
         target[j] += factor * source[j]

@@ -65,7 +65,7 @@ class Model(NamedTuple):
     @property
     def is_linear(self) -> bool:
         """Whether neither function has steps."""
-        return not len(self.transition.ridges) and not len(self.sensor.ridges)
+        return not self.transition.n_steps and not self.sensor.n_steps
 
     @property
     def weights(self) -> Array:

@@ -99,7 +99,7 @@ class Posterior:
     @property
     def cost(self) -> float:
         """Roughly the multiplications in one row of one trajectory."""
-        return 2 * len(self.root) + 12 * len(self.model.transition.ridges)
+        return 2 * len(self.root) + 12 * self.model.transition.n_steps
 
 
 def _laplace(fitted: Filtered, rng: np.random.Generator) -> tuple[Array, float]:

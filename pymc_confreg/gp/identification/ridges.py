@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.compilation import machine
-from pymc_confreg.gp.kernels import in_order, vectorised
+from pymc_confreg.gp.kernels import IN_ORDER, VECTORISED
 
 # States and data are standardised, so this says little about a linear coefficient.
 LINEAR_SD = 3.0
@@ -22,7 +22,7 @@ _OUTERMOST_QUANTILE = 0.002
 
 
 class Function(NamedTuple):
-    """A function of z = (1, states, inputs). It reads as many of those as ``ridges`` has columns.
+    """A function of z = (1, states, inputs). It reads as many of those as ``ridges`` has rows.
 
     ``weights`` and ``prior_sd`` are (result, feature). The features of one ``family`` share an
     amplitude for each result, which is learned from around ``usual_sd``; family 0 is linear.
@@ -39,17 +39,22 @@ class Function(NamedTuple):
         """Make one that has no steps."""
         width = weights.shape[1]
         sd = np.full(weights.shape, LINEAR_SD)
-        return cls(np.zeros((0, width)), weights.copy(), sd, sd, np.zeros(width, dtype=int))
+        return cls(np.zeros((width, 0)), weights.copy(), sd, sd, np.zeros(width, dtype=int))
 
     @property
     def width(self) -> int:
         """The number of entries of z that it reads."""
+        return len(self.ridges)
+
+    @property
+    def n_steps(self) -> int:
+        """The number of its steps."""
         return self.ridges.shape[1]
 
     def with_steps(self, families: list[Array], amplitude: Array) -> Function:
-        """Add families of ridges. Their weights start at 0, so the function stays the same."""
-        ridges = np.vstack([self.ridges, *families])
-        n_new = len(ridges) - len(self.ridges)
+        """Add families of ridges, (step, z). Their weights start at 0, so the function stays the same."""
+        ridges = np.vstack([self.ridges.T, *families]).T.copy()
+        n_new = ridges.shape[1] - self.n_steps
         sd = np.repeat(amplitude[:, None], n_new, axis=1)
         numbers = self.family.max() + 1 + np.arange(len(families))
         return Function(
@@ -83,26 +88,26 @@ def steps_at_random(count: int, points: Array, rng: np.random.Generator) -> Arra
     return _JOINT_STEEPNESS * ridges / along.std(axis=0)[:, None]
 
 
-@in_order
+@subroutine(fastmath=IN_ORDER)
 def fill_features(ridges: Array, z: Array, features: Array) -> None:
     """Compute the features of one point."""
-    n_steps, width = ridges.shape
+    width, n_steps = ridges.shape
     steps = features[width:]
     for i in range(width):
         features[i] = z[i]
     for j in range(n_steps):
-        total = 0.0
-        for i in range(width):
-            total += ridges[j, i] * z[i]
-        steps[j] = total
+        steps[j] = ridges[0, j]
+    for i in range(1, width):
+        for j in range(n_steps):
+            steps[j] += ridges[i, j] * z[i]
     for j in range(n_steps):
         steps[j] = machine.tanh(steps[j])
 
 
-@vectorised
+@subroutine(fastmath=VECTORISED)
 def linearise(ridges: Array, weights: Array, features: Array, values: Array, slopes: Array) -> None:
     """Compute the values at a point, and their slopes by the entries of z after the 1."""
-    n_steps, width = ridges.shape
+    width, n_steps = ridges.shape
     steps = features[width:]
     for row in range(len(weights)):
         value = 0.0
@@ -113,14 +118,14 @@ def linearise(ridges: Array, weights: Array, features: Array, values: Array, slo
         for i in range(slopes.shape[1]):
             slope = weights[row, 1 + i]
             for j in range(n_steps):
-                slope += heights[j] * (1 - steps[j] * steps[j]) * ridges[j, 1 + i]
+                slope += heights[j] * (1 - steps[j] * steps[j]) * ridges[1 + i, j]
             slopes[row, i] = slope
 
 
-@in_order
+@subroutine(fastmath=IN_ORDER)
 def _add_values(ridges: Array, weights: Array, z: Array, step: Array, values: Array) -> None:
     """Add each lane's own function at its own point. Lanes are last; ``step`` is work space."""
-    n_steps, width = ridges.shape
+    width, n_steps = ridges.shape
     lanes = len(step)
     for j in range(width + n_steps):
         if j < width:
@@ -128,9 +133,9 @@ def _add_values(ridges: Array, weights: Array, z: Array, step: Array, values: Ar
                 step[lane] = z[j, lane]
         else:
             for lane in range(lanes):
-                step[lane] = ridges[j - width, 0]
+                step[lane] = ridges[0, j - width]
             for i in range(1, width):
-                slope = ridges[j - width, i]
+                slope = ridges[i, j - width]
                 if slope != 0:
                     for lane in range(lanes):
                         step[lane] += slope * z[i, lane]

@@ -18,7 +18,14 @@ from pymc_confreg.gp.identification.candidates import (
 from pymc_confreg.gp.identification.learning import autocorrelation_time
 from pymc_confreg.gp.identification.model import Record
 from pymc_confreg.gp.identification.posterior import Posterior
-from pymc_confreg.gp.identification.trials import Runs, Trial, Windows, mixed, without_held_back
+from pymc_confreg.gp.identification.trials import (
+    Runs,
+    Trial,
+    Windows,
+    mixed,
+    spread,
+    without_held_back,
+)
 
 # The search sees this many rows, in a few stretches. What it finds is then fitted to all.
 _SEARCH_ROWS = 3000
@@ -27,10 +34,13 @@ _ROWS_FOR_START = 30
 # A score flatters a model on the rows that it was fitted to. The cost of one effective weight for
 # each value makes up for that.
 _COMPLEXITY_COST = 2.5
-_FINALISTS = 8
+_FINALISTS = 10
 _MOST_MEMBERS = 6
 # A member's score, over all rows or over the held-back ones, is within this of the best one's.
 _MEMBER_MARGIN = 0.25
+# Its paths spread at most this many times as far as those of the few best: strays would set the band.
+_MOST_SPREAD = 2.0
+_FEW_BEST = 3
 # Scores that differ by less than this are alike.
 _SCORE_NOISE = 0.02
 
@@ -139,12 +149,15 @@ def _refitted(candidate: Candidate, whole: Record, trial: Trial, seed: int) -> C
 def _near_the_best(final: dict[Candidate, Candidate]) -> list[Candidate]:
     """Rank the candidates by their scores before and after the last fit, and take the good ones."""
     scores = {one: (one.score + refitted.score) / 2 for one, refitted in final.items()}
-    best, *others = sorted(scores, key=scores.__getitem__)
+    ranked = sorted(scores, key=scores.__getitem__)
+    best = ranked[0]
+    usual_spread = np.median([spread(final[one].runs) for one in ranked[:_FEW_BEST]])
 
-    def shortfall(one: Candidate) -> float:
-        return min(scores[one] - scores[best], one.held_back_score - best.held_back_score)
+    def is_good(one: Candidate) -> bool:
+        shortfall = min(scores[one] - scores[best], one.held_back_score - best.held_back_score)
+        return shortfall < _MEMBER_MARGIN and spread(final[one].runs) <= _MOST_SPREAD * usual_spread
 
-    return [best, *(one for one in others if shortfall(one) < _MEMBER_MARGIN)][:_MOST_MEMBERS]
+    return list(filter(is_good, ranked))[:_MOST_MEMBERS] or [best]
 
 
 def _no_worse_than(linear: Candidate, members: list[Candidate], trial: Trial) -> list[Candidate]:

@@ -42,7 +42,7 @@ _GAIN_DOUBT = 0.5
 # An output that is this many times the record's range outside it has diverged.
 _DIVERGED = 5
 # A block holds the weights of all its lanes.
-_WEIGHTS_PER_BLOCK = 1 << 19
+_WEIGHTS_PER_BLOCK = 1 << 20
 
 
 class Member(NamedTuple):

@@ -132,3 +132,9 @@ class Trial:
 def mixed(several: list[Runs]) -> Runs:
     """Pool the paths of several models."""
     return [np.concatenate(paths, axis=-1) for paths in zip(*several, strict=True)]
+
+
+def spread(runs: Runs) -> float:
+    """Return the mean width of the envelope of the long runs."""
+    held_back, _, seen, _ = (np.ptp(paths, axis=-1).mean() for paths in runs)
+    return HELD_BACK_SHARE * held_back + (1 - HELD_BACK_SHARE) * seen
