@@ -65,7 +65,8 @@ def fit_candidates(record: Record, structure: Structure, seed: int) -> list[Fit]
     if record.u.size and not structure.has_feedback:
         lineages.insert(0, partial(_from_random_filters, record, structure))
     streams = np.random.default_rng(seed).spawn(len(lineages))
-    families = quietly_on_threads([partial(*pair) for pair in zip(lineages, streams, strict=True)])
+    tasks = [partial(grow, rng) for grow, rng in zip(lineages, streams, strict=True)]
+    families = quietly_on_threads(tasks)
     return [*map(Fit, linear), *(fit for family in families for fit in family)]
 
 

@@ -30,6 +30,8 @@ _SHORTEST_RUN = 20
 # The measurements of each output that fitting needs, and that judging the fit needs.
 _FEWEST_FITTED = 45
 _FEWEST_HELD_BACK = 10
+# In sds of the output.
+_POOR_RMSE = 0.4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,28 +158,37 @@ def identify(
     outputs = Units.of(np.vstack([table.y for table in tables]), "y", output_names)
     inputs = Units.of(np.vstack([table.u for table in tables]), "u", input_names)
 
-    with one_blas_thread():
-        undelayed = np.zeros(len(inputs.mean), dtype=int)
-        record = standard_record(tables, outputs, inputs, undelayed, _SHORTEST_RUN)
-        _check_measured(record)
-        delays = regression.dead_times(record)
-        has_feedback = regression.has_feedback(record)
+    def record_with(delays: Array) -> Record:
         record = standard_record(tables, outputs, inputs, delays, _SHORTEST_RUN)
         _check_measured(record)
+        return record
+
+    def system_with(delays: Array, has_feedback: bool) -> IdentifiedSystem:
+        record = record_with(delays)
         # Under feedback an input shows in its own row because it was computed from that row.
         has_feedthrough = not has_feedback and regression.has_feedthrough(record)
-        findings = search(record, Structure(has_feedthrough, has_feedback, n_states), seed)
-    return IdentifiedSystem(
-        findings,
-        outputs,
-        inputs,
-        delays,
-        has_feedthrough,
-        has_feedback,
-        output_names,
-        input_names,
-        tables[-1],
-    )
+        return IdentifiedSystem(
+            search(record, Structure(has_feedthrough, has_feedback, n_states), seed),
+            outputs,
+            inputs,
+            delays,
+            has_feedthrough,
+            has_feedback,
+            output_names,
+            input_names,
+            tables[-1],
+        )
+
+    with one_blas_thread():
+        undelayed = np.zeros(len(inputs.mean), dtype=int)
+        plain = record_with(undelayed)
+        has_feedback = regression.has_feedback(plain)
+        best = system_with(regression.dead_times(plain), has_feedback)
+        # Dead times come from linear regressions, which a very nonlinear system can mislead.
+        if best.delays.any() and (best.findings.rmse > _POOR_RMSE).any():
+            other = system_with(undelayed, has_feedback)
+            best = min(best, other, key=lambda system: np.square(system.findings.rmse).sum())
+    return best
 
 
 def _check_measured(record: Record) -> None:
