@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 import pymc_confreg as cr
 from benchmarks.harness import QUIET, case
 from models import pendulum
+from models.machines import draw_machine
 
 
 def botorch_paths(gp, x0, steps, n):
@@ -80,10 +81,9 @@ def numpy_paths(gp, x0, steps, n):
     return x
 
 
-def beside_peers(gp, x0, steps, n, few):
-    calls = {
-        "ours": lambda: cr.simulate(cr.from_gp(gp, x0=x0, steps=steps, process_sd=0), n, **QUIET)
-    }
+def beside_peers(gp, x0, steps, n, few, method="exact"):
+    options = {"x0": x0, "steps": steps, "process_sd": 0, "method": method}
+    calls = {"ours": lambda: cr.simulate(cr.from_gp(gp, **options), n, **QUIET)}
     calls["BoTorch"] = (lambda: botorch_paths(gp, x0, steps, few), n / few)
     if gp.kernel == "se":
         fewer = few if steps <= 100 else 8
@@ -109,12 +109,41 @@ def pendulum_rollouts(pairs, steps, n, method="ml"):
 
 @case("from_gp: Matérn, 8 states, 2,000 pairs, 50 steps", steps=50, n=256, few=128)
 @case("from_gp: Matérn, 8 states, 2,000 pairs, 1,000 steps", steps=1000, n=8, few=8)
-def full_rank(steps, n, few):
+@case(
+    "from_gp: Matérn, 8 states, 2,000 pairs, 1,000 steps, pathwise",
+    steps=1000,
+    n=8,
+    few=8,
+    method="pathwise",
+)
+def full_rank(steps, n, few, method="exact"):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 8))
     y = np.sin(x @ rng.normal(0, 0.5, (8, 8))) + 0.05 * rng.normal(size=x.shape)
     gp = cr.gp.GaussianProcess(x, y, lengthscale=3, amplitude=1, noise_sd=0.05, kernel="matern52")
-    return beside_peers(gp, np.full(8, 0.5), steps, n, few)
+    return beside_peers(gp, np.full(8, 0.5), steps, n, few, method)
+
+
+@case("confidence_region: a GP of 80 pairs under a policy, 20 steps, defaults")
+def small_certificate():
+    rng = np.random.default_rng(0)
+    x, u = rng.uniform(-2, 2, (2, 80))
+    gp = cr.gp.fit(x, np.sin(x) + 0.5 * u + rng.normal(0, 0.05, 80), u)
+    options = {"x0": 1.0, "steps": 20, "policy": lambda x: -x}
+    return {"ours": lambda: cr.confidence_region(cr.from_gp(gp, **options), **QUIET)}
+
+
+@case("gp.identify and a band: two tanks, 1,000 rows and 1,000 steps")
+def identified_band():
+    rng = np.random.default_rng(0)
+    machine, u = draw_machine("tanks", 2000, rng)
+    (y,), _ = machine.run(np.zeros((2, 1)), u[:1000], rng)
+
+    def identified():
+        system = cr.gp.identify(y, u[:1000])
+        return cr.confidence_region(cr.from_gp(system, steps=1000, inputs=u[1000:]), **QUIET)
+
+    return {"ours": identified}
 
 
 @case("gp.fit: pendulum, 500 pairs, maximum likelihood", pairs=500, method="ml")

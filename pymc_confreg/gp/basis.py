@@ -7,12 +7,14 @@ given size, gives the inducing-point posterior of Titsias (2009).
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
 from pymc_confreg.arrays import Array, kernel
 from pymc_confreg.gp.kernels import gram
+from pymc_confreg.gp.triangular import row_blocks
 
 BASIS_TOLERANCE = 1e-12
 # Keeps factors positive definite in floating point. It is far below the tolerances, and is never
@@ -29,6 +31,11 @@ class Basis:
     factor: Array
     mean: Array
     root: Array
+
+    @cached_property
+    def packed_factor(self) -> Array:
+        """L, as :func:`solve_lower` reads it."""
+        return row_blocks(self.factor)
 
     @classmethod
     def of(

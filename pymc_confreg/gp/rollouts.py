@@ -11,10 +11,11 @@ from pymc_confreg.compilation.graph import Program
 from pymc_confreg.compilation.variates import standard_normal
 from pymc_confreg.coupling import SharedNoise, stream_of
 from pymc_confreg.draws import Draws
-from pymc_confreg.errors import ConfregError, check_count, listing
-from pymc_confreg.gp.functions import Functions
+from pymc_confreg.errors import ConfregError, check_choice, check_count, listing
+from pymc_confreg.gp.functions import ExactFunctions, Functions
 from pymc_confreg.gp.identification.simulator import system_simulator
 from pymc_confreg.gp.identification.system import IdentifiedSystem
+from pymc_confreg.gp.pathwise import N_FREQUENCIES, PathwiseFunctions
 from pymc_confreg.gp.policies import Policy
 from pymc_confreg.gp.process import GaussianProcess
 from pymc_confreg.gp.tables import in_order, name_order, state_in_order
@@ -26,6 +27,10 @@ from pymc_confreg.simulators.protocol import Block, Pair, Simulator
 
 _VALUES_PER_BLOCK = 40_000_000
 _COST_PER_BLOCK = 4e9
+# Lanes that share one set of hyperparameters' matrix products, and that are stepped together.
+_GROUP_LANES = 128
+_MOST_LANES = 4096
+_METHODS: dict[str, type[Functions]] = {"exact": ExactFunctions, "pathwise": PathwiseFunctions}
 # Under a linear mean, a state that is this many times the data's range from them has diverged.
 _DIVERGED = 100
 
@@ -44,7 +49,9 @@ class GPSimulator(Simulator):
         inputs: Array,
         policy: Policy | None,
         process_sd: Array | None,
+        method: str,
     ) -> None:
+        self.method = method
         self.transition = transition
         self.observation = observation
         self.start = start
@@ -76,33 +83,40 @@ class GPSimulator(Simulator):
                 f"A path that gets {_DIVERGED} times the training range away from the data and from "
                 "its start has diverged, and counts as outside."
             )
+        if method == "pathwise":
+            notes.append(
+                f"Functions are drawn pathwise: away from its data, the GP is approximated with "
+                f"{N_FREQUENCIES} random frequencies."
+            )
         self.assumptions = tuple(dict.fromkeys(notes))
         self.outputs = outputs
         # Two trial trajectories show the memory and the work that one takes.
         _, functions = self._roll(np.arange(2) * (self.draws is not None), np.random.default_rng(0))
-        lanes = int(np.clip(_VALUES_PER_BLOCK // sum(f.rows.shape[1] for f in functions), 1, 256))
+        n_values = sum(function.n_values for function in functions)
+        self.lanes = int(np.clip(_VALUES_PER_BLOCK // n_values, 1, _MOST_LANES))
         self.cost = steps * sum(function.cost for function in functions)
-        # A block has lanes for every component, unless that would leave a default run too few
+        # A block has a group for every component, unless that would leave a default run too few
         # blocks to share out.
-        fewest = max(lanes, 4 * self.n_components)
-        self.block_size = min(
-            lanes * self.n_components, max(fewest, int(_COST_PER_BLOCK / max(self.cost, 1)))
-        )
+        group = min(self.lanes, _GROUP_LANES)
+        ample = max(group * self.n_components, self.lanes)
+        affordable = int(_COST_PER_BLOCK / max(self.cost, 1))
+        self.block_size = min(ample, max(group, 4 * self.n_components, affordable))
 
     def sample(self, index: Array, rng: np.random.Generator) -> Block:
         """Make one trajectory for each draw."""
         (block,) = self._by_component(index, rng, lambda own: [self._roll(own, rng)[0]], [self])
         return block
 
+    @property
+    def _source(self) -> tuple[GaussianProcess, GaussianProcess | None, str]:
+        return self.transition, self.observation, self.method
+
     def pair(self, other: Simulator) -> Pair:
         """Let both rollouts reveal the same functions, with the same noise."""
-        is_alike = isinstance(other, GPSimulator) and other.transition is self.transition
-        if not (
-            isinstance(other, GPSimulator) and is_alike and other.observation is self.observation
-        ):
+        if not (isinstance(other, GPSimulator) and other._source == self._source):
             raise ConfregError(
-                "Two GP rollouts must follow one function. Make both from the same GP objects, "
-                "with other inputs, policies or starts."
+                "Two GP rollouts must follow one function. Make both from the same GP objects and "
+                "method, with other inputs, policies or starts."
             )
 
         def sample(index: Array, rng: np.random.Generator) -> tuple[Block, Block]:
@@ -117,8 +131,7 @@ class GPSimulator(Simulator):
             first, second = self._by_component(index, rng, roll, [self, other])
             return first, second
 
-        # Twice the points make a factor four times as large.
-        block_size = max(1, min(self.block_size, other.block_size) // 4)
+        block_size = min(self.block_size, other.block_size)
         assumption = "The two scenarios follow one function of the GP, with the same noise."
         return Pair(sample, block_size, assumption)
 
@@ -127,18 +140,19 @@ class GPSimulator(Simulator):
         index: Array,
         rng: np.random.Generator,
         roll: Callable[[Array], list[Block]],
-        scenarios: list[Simulator],
+        scenarios: list[GPSimulator],
     ) -> list[Block]:
         """Run trajectories that pick the same hyperparameters together, to share matrix products."""
-        groups = [np.arange(len(index))]
         if self.n_components > 1:
             index = rng.integers(self.n_components, size=len(index))
-            groups = [np.flatnonzero(index == component) for component in np.unique(index)]
+        order = np.argsort(index, kind="stable")
+        # Twice the points make a factor four times as large.
+        at_once = max(1, min(scenario.lanes for scenario in scenarios) // len(scenarios) ** 2)
         blocks = [
             {str(name): np.empty((*v.shape, len(index))) for name, v in scenario.outputs.items()}
             for scenario in scenarios
         ]
-        for lanes in groups:
+        for lanes in np.split(order, range(at_once, len(order), at_once)):
             for block, rolled in zip(blocks, roll(index[lanes]), strict=True):
                 for name, paths in rolled.items():
                     block[name][..., lanes] = paths
@@ -155,7 +169,7 @@ class GPSimulator(Simulator):
         gp, lanes, d = self.transition, len(index), self.transition.n_outputs
         noise = noise or rng
         functions = functions or [
-            Functions(model, i, index, rng)
+            _METHODS[self.method](model, i, index, rng)
             for model in (gp, self.observation)
             if model
             for i in range(model.n_outputs)
@@ -246,6 +260,7 @@ def from_gp(
     policy: Callable[..., Any] | None = None,
     memory: Any = None,
     process_sd: Any = None,
+    method: str = "exact",
     coords: Mapping[str, Any] | None = None,
 ) -> Simulator:
     """Simulate x[k+1] = f(x[k], u[k]) + noise, with one function f from the GP for each whole trajectory.
@@ -277,6 +292,9 @@ def from_gp(
         next memory.
     process_sd : float or array_like, optional
         By default the transition's fitted noise; 0 for none.
+    method : {"exact", "pathwise"}
+        ``"pathwise"`` approximates a GaussianProcess's functions, which is far quicker for long
+        trajectories that keep visiting new points. The certificate says so.
     coords : mapping, optional
         Labels for ``time`` (K + 1 of them), ``state`` and ``output``.
 
@@ -294,7 +312,7 @@ def from_gp(
     >>> cr.simulate(cr.from_gp(gp, x0=[1.0], steps=20), 100)["x"].shape
     (100, 21, 1)
     """
-    steps = check_count("steps", steps)
+    steps, method = check_count("steps", steps), check_choice("method", method, _METHODS)
     if memory is not None and not policy:
         raise ConfregError("memory is the state of a policy. Pass the policy too.")
     if isinstance(transition, IdentifiedSystem):
@@ -368,5 +386,14 @@ def from_gp(
     first = Program([], [start.reshape((transition.lags, d))])
     outputs = combine_outputs(variables)
     return GPSimulator(
-        outputs, transition, observation, observed, first, steps, controls, feedback, process_sd
+        outputs,
+        transition,
+        observation,
+        observed,
+        first,
+        steps,
+        controls,
+        feedback,
+        process_sd,
+        method,
     )

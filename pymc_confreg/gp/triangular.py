@@ -19,12 +19,15 @@ def row_blocks(factor: Array) -> Array:
                 for j in range(first, last):
                     packed[at] = factor[i, j]
                     at += 1
-    return packed
+    return packed[:at]
 
 
 @kernel(fastmath={"contract"})
-def solve_lower(packed: Array, values: Array) -> None:
-    """Replace ``values``, (row, column), by L⁻¹ values. BLAS does all but the diagonal blocks."""
+def solve_lower(packed: Array, values: Array) -> int:
+    """Replace ``values``, (row, column), by L⁻¹ values, and count the entries of L that were read.
+
+    BLAS does all but the diagonal blocks.
+    """
     (n, columns), at = values.shape, 0
     known = np.zeros((min(_ROWS, n), columns))
     for start in range(0, n, _ROWS):
@@ -44,3 +47,4 @@ def solve_lower(packed: Array, values: Array) -> None:
             for j in range(columns):
                 row[j] = (row[j] - total[j]) * inverse
         at += count * count
+    return at

@@ -154,7 +154,11 @@ def read_inputs(inputs: Any, steps: int) -> Array:
     rows = (
         inputs.to_numpy() if isinstance(inputs, pd.DataFrame | pd.Series) else np.asanyarray(inputs)
     )
-    if rows.shape[:1] != (steps,) or not np.isfinite(as_floats(rows)).all():
+    if not np.isfinite(as_floats(rows)).all():
+        raise ConfregError(
+            "inputs must be finite numbers, but some are NaN or infinite. Fill them in."
+        )
+    if rows.shape[:1] != (steps,):
         raise ConfregError(
             f"inputs needs {steps} rows of finite numbers, one per step; got shape {rows.shape}."
         )

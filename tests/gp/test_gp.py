@@ -11,7 +11,7 @@ import pymc_confreg as cr
 from benchmarks import gp_coverage
 from models import pendulum
 from pymc_confreg.gp import hyperparameters
-from pymc_confreg.gp.functions import Functions
+from pymc_confreg.gp.functions import ExactFunctions
 from pymc_confreg.gp.likelihood import log_marginal
 from tests.helpers import assert_same_law, posterior
 
@@ -48,7 +48,7 @@ class DenseFunction:
 def test_same_normals_give_the_dense_trajectories(kernel):
     scales = np.array([0.5, 0.8])
     gp = cr.gp.GaussianProcess(X, Y, lengthscale=scales, amplitude=1.5, noise_sd=0.1, kernel=kernel)
-    ours = [Functions(gp, i, np.zeros(1, int), np.random.default_rng(i)) for i in range(2)]
+    ours = [ExactFunctions(gp, i, np.zeros(1, int), np.random.default_rng(i)) for i in range(2)]
     dense = [DenseFunction(1.5**2 * PEERS[kernel](scales), X, Y[:, i], 0.1) for i in range(2)]
     for i, function in enumerate(dense):
         # Our functions are first drawn at their basis points.

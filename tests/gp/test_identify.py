@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
-from scipy import signal
+from scipy import signal, stats
 
 import pymc_confreg as cr
 from models.machines import draw_machine
@@ -175,8 +175,55 @@ def test_bad_records_are_refused(arguments, message):
         ({"past": (NOISE[:, 0], np.append(NOISE[1:, 1], np.nan))}, "last 6 rows"),
         ({"past": (100 * NOISE[:, 0], NOISE[:, 1])}, "units"),
         ({"inputs": pd.Series(0.0, DATES[410:413])}, "do not follow"),
+        ({"past": (pd.Series(0.0, DATES[::2]), np.zeros(220))}, "Resample"),
     ],
 )
 def test_bad_forecasts_are_refused(heater, options, message):
     with pytest.raises(cr.ConfregError, match=message):
         cr.from_gp(heater, steps=3, **({"inputs": [0.0] * 3} | options))
+
+
+def controlled(law, n=400):
+    """Record a lag under a controller, which sets each row's input from that row's reading."""
+    rng = np.random.default_rng(5)
+    y, u, x = np.zeros(n), np.zeros(n), 0.0
+    for k in range(n):
+        y[k] = x + rng.normal(0, 0.02)
+        u[k] = law([0.5, -1, 1][3 * k // n] - y[k], u[k - 1])
+        x = 0.9 * x + 0.2 * u[k] + rng.normal(0, 0.02)
+    return y, u
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        lambda error, before: 2 * error,
+        lambda error, before: np.round(0.5 * before + error, 2),
+        lambda error, before: np.sign(error + 0.1 * before),
+    ],
+    ids=["proportional", "rounded, with a memory", "thermostat"],
+)
+def test_a_controller_is_not_learned_as_the_machine(law):
+    system = cr.gp.identify(*controlled(law), n_states=1)
+    assert (system.has_feedback, system.has_feedthrough) == (True, False)
+    pulse = cr.contrast(*(cr.from_gp(system, steps=2, inputs=[u, u]) for u in (1, -1)))
+    np.testing.assert_allclose(paths(pulse).mean(axis=0)[:, 0], [0, 0.4], atol=0.1)
+
+
+def test_an_input_between_its_two_levels_is_not_trusted():
+    rng = np.random.default_rng(6)
+    u = rng.choice([0.0, 1.0], 200)
+    system = cr.gp.identify(np.roll(u, 1) + rng.normal(0, 0.01, 200), u, n_states=1)
+    y = paths(cr.from_gp(system, steps=3, inputs=[0.5, 1, 1]))
+    assert y[:, 1].std() > 0.2 > 0.03 > y[:, 2].std()
+
+
+def test_noise_keeps_its_tails_and_its_growth_with_the_reading():
+    rng = np.random.default_rng(7)
+    u = np.repeat(rng.uniform(0.2, 2, 200), 5)
+    y = signal.lfilter([0, 0.5], [1, -0.5], u) * (1 + 0.03 * rng.standard_t(3, 1000))
+    system = cr.gp.identify(y, u, n_states=1)
+    low, high = (paths(cr.from_gp(system, steps=60, inputs=[u] * 60))[:, 20:] for u in (0.5, 1.8))
+    assert stats.iqr(high, axis=None) > 2 * stats.iqr(low, axis=None)
+    # For normal noise this share would be 0.00005.
+    assert np.mean(np.abs(high - np.median(high)) > 3 * stats.iqr(high, axis=None)) > 0.002

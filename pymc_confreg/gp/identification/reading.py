@@ -18,6 +18,8 @@ MAX_INPUTS = 8
 MAX_VALUES = 100_000
 # Inputs are filled in across a gap of up to this many rows. A longer one ends the run.
 _LONGEST_BRIDGE = 5
+# A column with at most this many values, such as a switch, says nothing of those between them.
+_FEW_LEVELS = 4
 
 
 class Table(NamedTuple):
@@ -77,12 +79,13 @@ def check_size(tables: list[Table]) -> None:
 
 @dataclass(frozen=True)
 class Units:
-    """The mean and sd of each column, and its range in sds from the mean."""
+    """The mean and sd of each column, and its range and any few ``levels`` in sds from the mean."""
 
     mean: Array
     sd: Array
     low: Array
     high: Array
+    levels: dict[int, Array]
 
     @classmethod
     def of(cls, values: Array, name: str, columns: list[Any]) -> Units:
@@ -95,7 +98,9 @@ class Units:
             )
         mean, sd = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
         standard = (values - mean) / sd
-        return cls(mean, sd, np.nanmin(standard, axis=0), np.nanmax(standard, axis=0))
+        seen = [np.unique(column[~np.isnan(column)]) for column in standard.T]
+        levels = {i: own for i, own in enumerate(seen) if len(own) <= _FEW_LEVELS}
+        return cls(mean, sd, np.nanmin(standard, axis=0), np.nanmax(standard, axis=0), levels)
 
     def standard(self, values: Array, axis: int = -1) -> Array:
         """Standardise values, whose columns lie along ``axis``."""
@@ -108,6 +113,14 @@ class Units:
     def excess(self, values: Array) -> Array:
         """Return how far standardised values, (..., column, lane), lie past the range."""
         return values - values.clip(self.low[:, None], self.high[:, None])
+
+    def novelty(self, values: Array) -> Array:
+        """Return how far standardised values, (row, column, lane), lie from any that were seen."""
+        distances = self.excess(values)
+        for i, levels in self.levels.items():
+            nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, values[:, i])
+            distances[:, i] = values[:, i] - levels[nearest]
+        return distances
 
 
 def delayed(u: Array, delays: Array) -> Array:

@@ -10,12 +10,23 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.gp.identification.model import Record
 
 _LAGS = 6
-_LONGEST_DELAY = 40
+_LONGEST_DELAY = 100
 # The chance of finding an effect that is not there.
 _SIGNIFICANCE = 1e-4
 _ROWS_PER_REGRESSOR = 3
 # Input lags that a model with a few states takes in its stride.
 _SHORT_REACH = 3
+_TRIMMING_ROUNDS = 8
+# Knowing its own row's outputs cuts an input's typical error to this share if a control law is all
+# there is to it, or to the second if the law holds only between changes of set-point.
+_EXACT_LAW, _ROUGH_LAW = 0.003, 0.7
+# An input that its own past gives this closely, as one that is held, follows no output.
+_HELD = 1e-6
+# Errors whose median is below this share of their root mean square are rare jumps.
+_JUMPY = 0.25
+# The share of pairs of rows that a thermostat's threshold puts in the right order.
+_SEPARATED = 0.98
+_FEWEST_SWITCHES = 5
 
 
 def lagged(table: Array, rows: Array, lags: Iterable[int]) -> Array:
@@ -55,10 +66,54 @@ def _helps(extra: Array, known: list[Array], targets: Array) -> bool:
 
 
 def has_feedback(record: Record) -> bool:
-    """Tell whether past outputs predict the inputs, as they do under a controller (Granger 1969)."""
+    """Tell whether the inputs were computed from the outputs, as they are under a controller.
+
+    Past outputs then predict them (Granger 1969), unless a law ties each input so closely to its
+    own row's outputs that past inputs say the same.
+    """
     rows, lags = record.inner_rows(_LAGS), range(1, _LAGS + 1)
-    outputs = lagged(without_gaps(record), rows, lags)
-    return _helps(outputs, [lagged(record.u, rows, lags)], record.u[rows])
+    y = without_gaps(record)
+    outputs, inputs = lagged(y, rows, lags), lagged(record.u, rows, lags)
+    if _helps(outputs, [inputs], record.u[rows]):
+        return True
+    past = np.hstack([np.ones((len(rows), 1)), outputs, inputs])
+    return any(
+        _follows_a_law(u[rows], y[rows], past) or _is_switched_by(y[rows], u[rows], u[rows - 1])
+        for u in record.u.T
+    )
+
+
+def _trimmed_errors(known: Array, target: Array) -> Array:
+    """Regress on the rows that fit best, and return the sizes of all rows' errors."""
+    kept = np.ones(len(target), dtype=bool)
+    for _ in range(_TRIMMING_ROUNDS):
+        (coefficients,), _ = ridge_regression(known[kept], target[kept, None], 1e-12)
+        sizes = np.abs(target - known @ coefficients)
+        kept = sizes <= np.quantile(sizes, 0.7)
+    return sizes
+
+
+def _follows_a_law(u: Array, y: Array, past: Array) -> bool:
+    """Tell whether, in most rows, an input is a linear function of that row's outputs and the past."""
+    without = np.median(_trimmed_errors(past, u))
+    sizes = _trimmed_errors(np.hstack([past, y]), u)
+    typical = np.median(sizes)
+    if without < _HELD:
+        return False
+    is_jumpy = typical < _JUMPY * np.sqrt(np.mean(sizes**2))
+    rounding = np.diff(np.unique(u)).min()
+    is_exact = typical < _EXACT_LAW * without or typical < rounding / 2 < without / 2
+    return is_exact or (is_jumpy and typical < _ROUGH_LAW * without)
+
+
+def _is_switched_by(y: Array, u: Array, before: Array) -> bool:
+    """Tell whether an input leaves its lowest level just when an output is past a threshold."""
+    was_low = before == u.min()
+    leaving, staying = y[was_low & (u > before)], y[was_low & (u == before)]
+    if min(len(leaving), len(staying)) < _FEWEST_SWITCHES:
+        return False
+    share = stats.mannwhitneyu(leaving, staying).statistic / (len(leaving) * len(staying))
+    return bool((np.maximum(share, 1 - share) > _SEPARATED).any())
 
 
 def has_feedthrough(record: Record) -> bool:
@@ -71,7 +126,7 @@ def has_feedthrough(record: Record) -> bool:
 
 def dead_times(record: Record) -> Array:
     """Count the rows by which each input can be delayed, as it plainly acts no sooner."""
-    longest = min(_LONGEST_DELAY, max(map(len, record.spans)) // 10)
+    longest = min(_LONGEST_DELAY, max(map(len, record.spans)) // 5)
     rows = record.inner_rows(longest + _LAGS)
     y, delays = without_gaps(record), np.zeros(record.u.shape[1], dtype=int)
     past = lagged(y, rows, range(1, _LAGS + 1))

@@ -17,6 +17,7 @@ from pymc_confreg.gp.identification.candidates import (
 )
 from pymc_confreg.gp.identification.learning import autocorrelation_time
 from pymc_confreg.gp.identification.model import Record
+from pymc_confreg.gp.identification.noise import NoiseShape, noise_shapes
 from pymc_confreg.gp.identification.posterior import Posterior
 from pymc_confreg.gp.identification.trials import (
     Runs,
@@ -71,6 +72,7 @@ class Findings(NamedTuple):
     rmse: Array
     linear_rmse: Array
     diverges: bool
+    noise_shapes: list[NoiseShape]
 
 
 def search(whole: Record, structure: Structure, seed: int) -> Findings:
@@ -98,6 +100,7 @@ def search(whole: Record, structure: Structure, seed: int) -> Findings:
         trial.held_back_rmse(runs),
         trial.held_back_rmse(linear.runs),
         trial.diverges(mixed([final[one].runs for one in chosen])),
+        noise_shapes(final[chosen[0]].fit.filtered),
     )
 
 

@@ -37,6 +37,8 @@ from pymc_confreg.threads import one_blas_thread
 _PAST_ROWS = 300
 # A past whose typical residual is this many sds is not of this system.
 _STRANGE_RESIDUAL = 6.0
+# Months differ in length by this share.
+_STEP_TOLERANCE = 0.11
 # Past the range of its record, the system's gain is uncertain by this share (one sd).
 _GAIN_DOUBT = 0.5
 # An output that is this many times the record's range outside it has diverged.
@@ -103,20 +105,24 @@ class SystemSimulator(Simulator):
         system, luck = self.system, stream_of(rng, "system")
         beliefs = np.searchsorted(np.cumsum(member.shares[:-1]), luck.random(lanes))
         run = FreeRun(member.posterior, member.start, beliefs, self.steps, luck)
-        noise = run.sensor_noise + self._discrepancy(lanes, luck)
+        shapes = system.findings.noise_shapes
+        noise = [shape.with_tails(run.sensor_noise[:, i], luck) for i, shape in enumerate(shapes)]
+        discrepancy = self._discrepancy(lanes, luck)
         input_doubt = _GAIN_DOUBT * standard_normal(luck, (len(system.delays), lanes))
-        output_doubt = _GAIN_DOUBT * standard_normal(luck, noise.shape[1:])
+        output_doubt = _GAIN_DOUBT * standard_normal(luck, (len(shapes), lanes))
         u = np.repeat(self.inputs[..., None], lanes, axis=2)
         n_waiting = len(u) - self.steps
 
         def apply(first: int, stop: int) -> None:
             acting = delayed(u[first : stop + n_waiting], system.delays)
             acting = system.inputs.standard(acting, axis=1)
-            run.apply(first, acting + input_doubt * system.inputs.excess(acting))
+            run.apply(first, acting + input_doubt * system.inputs.novelty(acting))
 
         def measure(first: int, stop: int) -> Array:
             y = run.outputs(first, stop)
-            y += output_doubt * system.outputs.excess(y) + noise[first:stop]
+            y += output_doubt * system.outputs.excess(y) + discrepancy[first:stop]
+            for i, shape in enumerate(shapes):
+                y[:, i] += shape.applied(noise[i][first:stop], y[:, i])
             return system.outputs.natural(y)
 
         if self.policy is None:
@@ -190,6 +196,7 @@ def _read_past(system: IdentifiedSystem, past: Any) -> Table:
                 f"past must be one record, with time down the rows, {widths[0]} columns of y and "
                 f"{widths[1]} of u."
             )
+        _check_same_step(table.labels, system.last_record.labels)
     needed = system.delays.max(initial=0) + 1
     if len(table.u) < needed or np.isnan(table.u[-needed:]).any():
         raise ConfregError(
@@ -197,6 +204,16 @@ def _read_past(system: IdentifiedSystem, past: Any) -> Table:
             "some are missing. Pass past=(y, u) with those inputs, or ending at an earlier row."
         )
     return table
+
+
+def _check_same_step(past: pd.Index, fitted: pd.Index) -> None:
+    if past.dtype.kind == fitted.dtype.kind == "M" and min(len(past), len(fitted)) > 2:
+        step, fitted_step = (labels.diff().median() for labels in (past, fitted))
+        if abs(step / fitted_step - 1) > _STEP_TOLERANCE:
+            raise ConfregError(
+                f"The rows of past are {step} apart, but the system was identified at {fitted_step}. "
+                "Resample them."
+            )
 
 
 def _members(system: IdentifiedSystem, past: Table) -> list[Member]:

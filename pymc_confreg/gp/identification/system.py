@@ -32,6 +32,8 @@ _FEWEST_FITTED = 45
 _FEWEST_HELD_BACK = 10
 # In sds of the output.
 _POOR_RMSE = 0.4
+# In degrees of freedom of Student's t.
+_HEAVY_TAILS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +47,7 @@ class IdentifiedSystem:
     has_feedthrough : bool
         Whether an input shows in the outputs of its own row.
     has_feedback : bool
-        Whether past outputs predict the inputs, as in a record taken under a controller.
+        Whether the inputs follow the outputs, as in a record taken under a controller.
     output_names, input_names : list
         The names of the columns, if they had any.
     """
@@ -90,10 +92,20 @@ class IdentifiedSystem:
     def remarks(self) -> list[str]:
         """What the fit found that a user should know."""
         remarks = []
-        if self.has_feedback:
+        if self.has_feedthrough:
             remarks.append(
-                "Past outputs predict the record's inputs, as under a controller. The system is "
-                "taken to respond to an input no sooner than the next row."
+                "An input is taken to act on the outputs of its own row. If a controller computed it "
+                "from them, identify the system with feedthrough=False."
+            )
+        elif self.has_feedback:
+            remarks.append(
+                "The record's inputs follow its outputs, as under a controller. They are taken to "
+                "act no sooner than the next row; if they act at once, pass feedthrough=True."
+            )
+        if any(shape.freedom < _HEAVY_TAILS for shape in self.findings.noise_shapes):
+            remarks.append(
+                "The record has outliers or sudden errors, so trajectories get heavy-tailed noise. "
+                "If they are glitches that will not recur, set them to NaN."
             )
         if self.findings.diverges:
             remarks.append("Free runs over the record diverge: the system is not stable by itself.")
@@ -114,7 +126,12 @@ class IdentifiedSystem:
 
 
 def identify(
-    y: Any, u: Any = None, *, n_states: int | None = None, random_seed: Any = 0
+    y: Any,
+    u: Any = None,
+    *,
+    n_states: int | None = None,
+    feedthrough: bool | None = None,
+    random_seed: Any = 0,
 ) -> IdentifiedSystem:
     """Learn a system with hidden states from noisy measurements of its outputs.
 
@@ -131,6 +148,9 @@ def identify(
         The inputs, row for row with ``y``. pandas labels are matched.
     n_states : int, optional
         The number of hidden states. By default it is chosen.
+    feedthrough : bool, optional
+        Whether an input acts on the outputs of its own row. By default it does if it shows there
+        and no controller is found, since a controller's input shows there too.
     random_seed : int or Generator
 
     Returns
@@ -166,7 +186,8 @@ def identify(
     def system_with(delays: Array, has_feedback: bool) -> IdentifiedSystem:
         record = record_with(delays)
         # Under feedback an input shows in its own row because it was computed from that row.
-        has_feedthrough = not has_feedback and regression.has_feedthrough(record)
+        is_found = not has_feedback and regression.has_feedthrough(record)
+        has_feedthrough = is_found if feedthrough is None else bool(feedthrough)
         return IdentifiedSystem(
             search(record, Structure(has_feedthrough, has_feedback, n_states), seed),
             outputs,
@@ -183,7 +204,7 @@ def identify(
         undelayed = np.zeros(len(inputs.mean), dtype=int)
         plain = record_with(undelayed)
         has_feedback = regression.has_feedback(plain)
-        best = system_with(regression.dead_times(plain), has_feedback)
+        best = system_with(undelayed if feedthrough else regression.dead_times(plain), has_feedback)
         # Dead times come from linear regressions, which a very nonlinear system can mislead.
         if best.delays.any() and (best.findings.rmse > _POOR_RMSE).any():
             other = system_with(undelayed, has_feedback)
