@@ -70,6 +70,16 @@ def is_placeholder(values: Any) -> bool:
     return len(np.unique(numbers[~np.isnan(numbers)])) <= 1
 
 
+def lanes_last(values: Array) -> Array:
+    """Move the first axis to the end. For each block, ``np.moveaxis`` takes too long."""
+    return values.transpose(*range(1, values.ndim), 0)
+
+
+def lanes_first(values: Array) -> Array:
+    """Move the last axis to the front."""
+    return values.transpose(-1, *range(values.ndim - 1))
+
+
 def read_only(values: Array) -> Array:
     """Return contiguous floats that cannot be written. Kernels are then compiled for one type of input, not two."""
     view = np.ascontiguousarray(values, dtype=float).view()

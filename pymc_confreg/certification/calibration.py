@@ -23,7 +23,7 @@ class Scores:
     @classmethod
     def of(cls, region: Region, layout: Layout, values: Array, numbers: Array) -> Scores:
         """Score screened trajectories."""
-        parts = region.largest_scores(values, layout.part, len(layout.names) * layout.n_groups)
+        parts = region.largest_scores(values, layout.part, layout.n_parts)
         return cls(
             parts.reshape(-1, layout.n_groups, len(numbers)), np.tile(numbers, (layout.n_groups, 1))
         )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from pymc_confreg import bounds
 from pymc_confreg.arrays import Array, as_names
+from pymc_confreg.certification.misses import Misses
 from pymc_confreg.certification.plan import Plan, Study, chosen_layout
-from pymc_confreg.certification.tallies import Figures, Tally, by_part_and_jointly, preview
+from pymc_confreg.certification.tallies import Figures, Tally, preview
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import ConfregError, check_choice, check_probability, listing
 from pymc_confreg.regions.bands import pointwise
@@ -109,17 +110,14 @@ def certify(
     shown = preview(design, band, prob or USUAL_PROB, simulator.history)
     del design
 
-    def missed(values: Array, has_nan: bool) -> Array:
-        return by_part_and_jointly(fitted.outside(values, has_nan), layout)
-
     if is_sequential:
         seconds = max_seconds or math.inf
         tally, misses, stopped = _count_until_decided(
-            plan, missed, band, delta, confidence, seconds
+            plan, Misses(fitted), band, delta, confidence, seconds
         )
         method, worth = "anytime", np.full(len(misses), float(tally.n))
     else:
-        tally, misses, worth = plan.count(missed, [band])
+        tally, misses, worth = plan.count(Misses(fitted), [band])
         stopped = None
     share = misses / tally.n
     upper = miss_bound(share, worth, confidence, method)
@@ -185,7 +183,7 @@ def fit_question(
 
 def _count_until_decided(
     plan: Plan,
-    missed: Callable[[Array, bool], Array],
+    missed: Misses,
     band: Region,
     delta: float,
     confidence: float,
@@ -197,11 +195,11 @@ def _count_until_decided(
     deadline = time.monotonic() + seconds
     tally, total = Tally(), np.zeros((), dtype=int)
 
-    def keep(values: Array, numbers: Array, has_nan: bool) -> Array:
-        return missed(values, has_nan).sum(axis=1)
+    def keep(first: Array, numbers: Array) -> Array:
+        return (first == 0).sum(axis=1)
 
     try:
-        with plan.blocks(keep, [band]) as blocks:
+        with plan.misses(missed, keep, [band]) as blocks:
             for counts, misses in blocks:
                 # One assignment, so that an interrupt cannot part the misses from their paths.
                 tally, total = tally + counts, total + misses

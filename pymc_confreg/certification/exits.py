@@ -9,6 +9,7 @@ import xarray as xr
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.certification.counting import USUAL_PROB, fit_question, miss_bound
+from pymc_confreg.certification.misses import Misses
 from pymc_confreg.certification.plan import Study
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import check_probability
@@ -90,17 +91,10 @@ def exit_times(
     study = Study(simulator, layout, fitted.support, read_seed(random_seed), runner)
     plan = study.counting(given, n_samples, miss_probability(USUAL_PROB), fitted.evidence)
 
-    def has_left(values: Array, has_nan: bool) -> Array:
-        first = layout.first_steps(
-            fitted.outside(values, has_nan), layout.variable, len(layout.names)
-        )
-        first = np.vstack([first, first.min(axis=0)])
-        return (first[:, None] <= np.arange(len(times))[:, None]).reshape(-1, values.shape[1])
-
     def in_time(values: Array) -> xr.DataArray:
         return xr.DataArray(values, [times])
 
-    tally, misses, worth = plan.count(has_left)
+    tally, misses, worth = plan.count(Misses(fitted, len(times)))
     *by_variable, left = misses.reshape(-1, len(times)) / tally.n
     firsts = [in_time(np.diff(shares, prepend=0)) for shares in by_variable]
     return ExitTimes(

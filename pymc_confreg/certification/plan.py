@@ -1,7 +1,7 @@
 """What all verbs run: which draws are evidence, how many trajectories, and one pass over them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.certification import weighing
 from pymc_confreg.certification.evidence import Evidence
+from pymc_confreg.certification.misses import Misses
 from pymc_confreg.certification.tallies import (
     Figures,
     Tally,
@@ -30,8 +31,9 @@ from pymc_confreg.simulators.randomness import checked_simulator
 
 _DESIGN_VALUES = 1 << 25
 _FEWEST_DESIGN_PATHS = 64
-# Pointwise bands are tried on this many trajectories, for the summary.
-_POINTWISE_PATHS = 50_000
+# Pointwise bands are tried on this many trajectories, for the summary; on fewer of very long ones.
+_MOST_POINTWISE_PATHS, _FEWEST_POINTWISE_PATHS = 50_000, 4000
+_POINTWISE_VALUES = 1 << 28
 # By default, aim for so many misses, which costs under 1% of width; on long runs accept few.
 _AMPLE_MISSES, _FEWEST_MISSES = 2500, 50
 _FEWEST_SAMPLES, _MOST_SAMPLES = 50_000, 2_000_000
@@ -39,6 +41,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 50_000, 2_000_000
 _DEFAULT_COST = 4e10
 
 type Keep[T] = Callable[[Array, Array, bool], T]
+type Shortcut[T] = Callable[[Array, np.random.Generator, Array], T | None]
 
 
 def chosen_layout(
@@ -142,9 +145,12 @@ class Plan:
 
     @contextmanager
     def blocks[T](
-        self, keep: Keep[T], pointwise: Sequence[Region] = ()
+        self, keep: Keep[T], pointwise: Sequence[Region] = (), shortcut: Shortcut[T] | None = None
     ) -> Iterator[Iterator[tuple[Tally, T]]]:
-        """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values."""
+        """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values.
+
+        ``shortcut(index, rng, numbers)`` gives the same for a block that needs no screening, or None.
+        """
         study, evidence = self.study, self.evidence
         layout, support = study.layout, study.support
         batch = Batch(
@@ -157,35 +163,62 @@ class Plan:
             resample=evidence.given == "draws" and evidence.is_unlimited,
         )
 
+        affordable = max(_FEWEST_POINTWISE_PATHS, _POINTWISE_VALUES // layout.size)
+        n_pointwise = min(_MOST_POINTWISE_PATHS, affordable) if pointwise else 0
+
+        def without_values(block: int) -> tuple[Tally, T] | None:
+            numbers = batch.numbers(block)
+            if shortcut is None or numbers[0] < n_pointwise:
+                return None
+            kept = shortcut(*batch.start(block), numbers)
+            return None if kept is None else (Tally(len(numbers)), kept)
+
         def reduce(values: Array, numbers: Array) -> tuple[Tally, T]:
             values, nonfinite, clipped = support.screen(values)
             kept = keep(values, numbers, nonfinite > 0)
-            if not pointwise or numbers[0] >= _POINTWISE_PATHS:
+            if numbers[0] >= n_pointwise:
                 return Tally(len(numbers), nonfinite, clipped), kept
             marks = [by_part_and_jointly(band.outside(values), layout) for band in pointwise]
             return Tally(
                 len(numbers), nonfinite, clipped, len(numbers), np.sum(marks, axis=2)
             ), kept
 
-        with study.runner.map(batch, reduce) as results:
+        with study.runner.map(batch, reduce, without_values) as results:
             yield results
 
-    def count(
-        self, missed: Callable[[Array, bool], Array], pointwise: Sequence[Region] = ()
-    ) -> tuple[Tally, Array, Array]:
-        """Count the misses in each row of ``missed``, and what the trajectories are worth there."""
-        n_units = self.evidence.n_units
+    def misses[T](
+        self, misses: Misses, keep: Callable[[Array, Array], T], pointwise: Sequence[Region] = ()
+    ) -> AbstractContextManager[Iterator[tuple[Tally, T]]]:
+        """Give each block's tally, and ``keep(first, numbers)`` of its steps of first miss."""
+        stepper = misses.stepper(self.study.simulator)
 
-        def keep(values: Array, numbers: Array, has_nan: bool) -> tuple[Array, int]:
-            marks = missed(values, has_nan)
-            return marks.sum(axis=1, keepdims=True) if n_units == 1 else marks, numbers[0]
+        def from_values(values: Array, numbers: Array, has_nan: bool) -> T:
+            return keep(misses.with_joint_rows(misses.first(values, has_nan)), numbers)
 
-        tally, total = Tally(), None
-        with self.blocks(keep, pointwise) as blocks:
-            for counts, (marks, first) in blocks:
+        def from_steps(index: Array, rng: np.random.Generator, numbers: Array) -> T | None:
+            first = stepper(index, rng) if stepper else None
+            return None if first is None else keep(misses.with_joint_rows(first), numbers)
+
+        return self.blocks(from_values, pointwise, from_steps if stepper else None)
+
+    def count(self, misses: Misses, pointwise: Sequence[Region] = ()) -> tuple[Tally, Array, Array]:
+        """Count, for each row and step, the misses up to then and what the trajectories are worth."""
+        layout, n_steps, n_units = self.study.layout, misses.n_steps, self.evidence.n_units
+
+        def keep(first: Array, numbers: Array) -> tuple[Array, Array | int]:
+            """Return places in the table of counts, and what to add to them."""
+            rows, paths = np.divmod(np.flatnonzero(first < n_steps), len(numbers))
+            places = rows * n_steps + first[rows, paths]
+            if n_units > 1:
+                return places * n_units + numbers[paths] % n_units, 1
+            counts = np.bincount(places)
+            return np.arange(len(counts)), counts
+
+        tally = Tally()
+        table = np.zeros((layout.n_parts + layout.n_groups, n_steps, n_units), dtype=int)
+        with self.misses(misses, keep, pointwise) as blocks:
+            for counts, (places, added) in blocks:
                 tally += counts
-                total = np.zeros((len(marks), n_units), dtype=int) if total is None else total
-                rows, paths = np.nonzero(marks)
-                np.add.at(total, (rows, (first + paths) % n_units), marks[rows, paths].astype(int))
-        assert total is not None
-        return tally, total.sum(axis=1), self.evidence.counting_worth(total)
+                np.add.at(table.reshape(-1), places, added)
+        so_far = table.cumsum(axis=1, out=table).reshape(-1, n_units)
+        return tally, so_far.sum(axis=1), self.evidence.counting_worth(so_far)

@@ -20,7 +20,7 @@ _EXAMPLES = 8
 
 def by_part_and_jointly(marks: Array, layout: Layout) -> Array:
     """Reduce marked cells to rows: each (variable, group), then each group."""
-    parts = any_by(marks, layout.part, len(layout.names) * layout.n_groups)
+    parts = any_by(marks, layout.part, layout.n_parts)
     return np.concatenate([parts, parts.reshape(-1, layout.n_groups, parts.shape[1]).any(axis=0)])
 
 

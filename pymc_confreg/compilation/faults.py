@@ -117,7 +117,7 @@ def with_faults_shown(outputs: Sequence[Value]) -> list[Value]:
         faults.sort(key=lambda fault: fault.varies)
         if faults:
             any_fault = functools.reduce(functools.partial(elementwise, np.logical_or), faults)
-            output = apply(_Spoil(), output, any_fault)
+            output = apply(Spoil(), output, any_fault)
         results.append(output)
     return results
 
@@ -132,7 +132,7 @@ class _HasNaN(ops.Operation):
         return np.isnan(x).any(axis=tuple(range(x.ndim - 1)))
 
 
-class _Spoil(ops.Operation):
+class Spoil(ops.Operation):
     """Fill faulty lanes with NaN. One that has some keeps its values, which say when it broke."""
 
     def __call__(self, x: Array, is_faulty: Array) -> Array:

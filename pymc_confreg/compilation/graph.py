@@ -1,5 +1,6 @@
 """Lowered graphs: values of known shape, and the program that computes them for a block of lanes."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -236,6 +237,7 @@ class Program:
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         given = set(inputs)
+        self.n_inputs = len(inputs)
         needed = ancestors(outputs, lambda value: value in given or value.varies == Varies.NEVER)
         order = [*inputs, *(value for value in needed if value not in given)]
         slot = {value: i for i, value in enumerate(order)}
@@ -251,6 +253,30 @@ class Program:
             spent = [i for i in sources if last_use[i] is value and i not in self.outputs]
             self.steps.append((value.operation, sources, slot[value], spent))
         self.largest = max([1, *(value.size for value in [*inputs, *computed])])
+
+    def constant(self, slot: int) -> Array | None:
+        """Return the value in a slot, if it never varies."""
+        return self.constants[slot - self.n_inputs] if slot >= self.n_inputs else None
+
+    def add(self, operation: ops.Operation, *sources: int) -> int:
+        """Add a last step, and return its slot. Follow it with :meth:`giving`."""
+        slot = self.n_inputs + len(self.constants)
+        self.constants = [*self.constants, None]
+        self.steps = [*self.steps, (operation, list(sources), slot, [])]
+        return slot
+
+    def giving(self, slots: Sequence[int]) -> Program:
+        """Make a program of other outputs. All noise is still drawn, so that theirs is the same."""
+        part = copy.copy(self)
+        part.outputs = list(slots)
+        part.steps = []
+        needed = set(part.outputs)
+        for operation, sources, target, _ in reversed(self.steps):
+            if target in needed or operation.random:
+                spent = [source for source in sources if source not in needed]
+                part.steps.insert(0, (operation, sources, target, spent))
+                needed.update(sources)
+        return part
 
     def __call__(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_confreg.arrays import WANTS_KERNELS, Array, kernel, read_only
+from pymc_confreg.arrays import WANTS_KERNELS, Array
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.faults import LoopWatch, watch_loop, watched
 from pymc_confreg.compilation.graph import (
@@ -21,11 +21,9 @@ from pymc_confreg.compilation.graph import (
     placeholder,
 )
 from pymc_confreg.compilation.hoisting import hoisted
-from pymc_confreg.compilation.machine import call_step
-from pymc_confreg.compilation.scalar import NotUnrollableError, compile_step, unroll
+from pymc_confreg.compilation.rolling import WIDTH, Output, Roller
+from pymc_confreg.compilation.scalar import NotUnrollableError, unroll
 from pymc_confreg.errors import ModelError
-
-_WIDTH = 128
 
 type Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 
@@ -127,10 +125,16 @@ class Loop(ops.Operation):
         separate = all(isinstance(value.operation, ops.Map) for value in body)
         shapes = {value.shape for value in [*results, *body]} if separate else set()
         self.series = shapes.pop() if len(shapes) == 1 else None
-        self.source = None
+        self.roller = None
         with contextlib.suppress(NotUnrollableError):
             own = [value.shape if self.series is None else () for value in flat]
-            self.source = unroll(self.program, own, _WIDTH, series=math.prod(self.series or ()))
+            series = math.prod(self.series or ())
+            source = unroll(self.program, own, WIDTH, series=series, n_in_place=self.counts[0])
+            outputs = tuple(
+                Output(shape, gathers_nan=i >= self.n_outputs)
+                for i, shape in enumerate(self.output_shapes)
+            )
+            self.roller = Roller(source, self.series, steps, watch.steps, outputs)
 
     def __getstate__(self) -> dict[str, Any]:
         # Workers only run the program.
@@ -192,15 +196,19 @@ class Loop(ops.Operation):
         last_states = [paths[place].take(-1, 0) for place in places[self.n_outputs :]]
         return [paths[place] for place in places[: self.n_outputs]], last_states
 
-    def __call__(self, *inputs: Array) -> tuple[Array, ...]:
-        """Run all steps."""
+    def is_compiled_for(self, lanes: int) -> bool:
+        """Tell whether so many lanes run as scalar code."""
+        is_worth_it = lanes * math.prod(self.series or ()) > 1 and WANTS_KERNELS.get()
+        return self.roller is not None and is_worth_it
+
+    def __call__(self, *inputs: Any) -> tuple[Array, ...]:
+        """Run all steps. Scalar code also takes sequences that are ``Undrawn``."""
         rng, lanes, inputs = self.split(inputs)
         n_states, n_fixed, _ = self.counts
         held = inputs[: n_states + n_fixed]
-        sequences = [s[: self.steps] for s in inputs[n_states + n_fixed :]]
-        is_worth_it = lanes * math.prod(self.series or ()) > 1 and WANTS_KERNELS.get()
-        if self.source is not None and is_worth_it:
-            return self._run_compiled(self.source, held, sequences, lanes)
+        sequences = inputs[n_states + n_fixed :]
+        if self.roller and self.is_compiled_for(lanes):
+            return self.roller(held, sequences, lanes)
         shapes = zip(self.lengths, self.output_shapes, strict=True)
         outputs = tuple(np.zeros((length, *shape, lanes)) for length, shape in shapes)
         states = list(held[:n_states])
@@ -214,106 +222,6 @@ class Loop(ops.Operation):
                     output[t] = result
                 elif t < self.watched_steps:
                     np.maximum(output, result, out=output)
-        return outputs
-
-    def _run_compiled(
-        self, source: str, held: Sequence[Array], sequences: Sequence[Array], lanes: int
-    ) -> tuple[Array, ...]:
-        columns = lanes * math.prod(self.series or ())
-
-        def rows(array: Array) -> Array:
-            """Shape (time, ..., lanes) as (time, rows, columns)."""
-            shape = array.shape[1:-1] if self.series is None else self.series
-            padded = array.reshape(
-                len(array), *[1] * (len(shape) + 2 - array.ndim), *array.shape[1:]
-            )
-            return np.broadcast_to(padded, (len(array), *shape, lanes)).reshape(
-                len(array), -1, columns
-            )
-
-        def packed(parts: list[Array], times: int) -> Array:
-            joined = (
-                parts[0]
-                if len(parts) == 1
-                else np.concatenate([np.empty((times, 0, columns)), *parts], 1)
-            )
-            return read_only(joined)
-
-        held_rows = [rows(array[None]) for array in held]
-        sizes = [math.prod(shape) if self.series is None else 1 for shape in self.output_shapes]
-        # Each output is contiguous: its value i at step t is in row first_rows[i] + t * strides[i].
-        starts = np.cumsum([0, *np.multiply(sizes, self.lengths)])
-        outputs = np.empty((starts[-1], columns))
-        outputs[starts[self.n_outputs] :] = 0.0
-        strides = np.repeat(sizes, sizes)
-        strides[sum(sizes[: self.n_outputs]) :] = 0
-        first_rows = np.concatenate(
-            [start + np.arange(size) for start, size in zip(starts, sizes, strict=False)]
-        )
-        step = compile_step(source)
-        n_states = sum(part.shape[1] for part in held_rows[: self.counts[0]])
-        items = packed([*map(rows, sequences)], self.steps)
-        _roll(
-            step.address,
-            packed(held_rows, 1)[0],
-            n_states,
-            items,
-            outputs,
-            first_rows,
-            strides,
-            self.watched_steps,
-        )
-        parts = np.split(outputs, starts[1:-1])
-        return tuple(
-            part.reshape(length, *shape, lanes)
-            for part, length, shape in zip(parts, self.lengths, self.output_shapes, strict=True)
-        )
-
-
-@kernel
-def _roll(
-    step: int,
-    held: Array,
-    n_states: int,
-    sequences: Array,
-    outputs: Array,
-    first_rows: Array,
-    strides: Array,
-    watched_steps: int,
-) -> None:
-    """Take one tile of lanes at a time through all steps, so that its state stays in the cache.
-
-    An output with a stride of 0 only gathers NaN, in the first ``watched_steps``.
-    """
-    n_held, n_items, n_outputs = len(held), sequences.shape[1], len(strides)
-    following = n_held + n_items
-    work = np.ones((following + n_states + n_outputs, _WIDTH))
-    for first in range(0, outputs.shape[1], _WIDTH):
-        count = min(_WIDTH, outputs.shape[1] - first)
-        for i in range(n_held):
-            _copy(held[i, first:], work[i], count)
-        for t in range(len(sequences)):
-            for i in range(n_items):
-                _copy(sequences[t, i, first:], work[n_held + i], count)
-            call_step(step, work)
-            for i in range(n_states):
-                _copy(work[following + i], work[i], count)
-            for i in range(n_outputs):
-                result = work[following + n_states + i]
-                output = outputs[first_rows[i] + t * strides[i], first:]
-                if strides[i]:
-                    _copy(result, output, count)
-                elif t < watched_steps:
-                    _copy_nan(result, output, count)
-
-
-@kernel(inline="always")
-def _copy(source: Array, target: Array, count: int) -> None:
-    for i in range(count):
-        target[i] = source[i]
-
-
-@kernel(inline="always")
-def _copy_nan(source: Array, target: Array, count: int) -> None:
-    for i in range(count):
-        target[i] += np.nan if np.isnan(source[i]) else 0.0
+        judge = self.roller and self.roller.judge
+        # Only scalar code judges. NaN asks for the trajectories themselves.
+        return (*outputs, np.full((judge.limits.n_rows, lanes), np.nan)) if judge else outputs

@@ -172,11 +172,12 @@ def unroll(
     most: int = MAX_STATEMENTS,
     sparse: bool = False,
     series: int = 1,
+    n_in_place: int = 0,
 ) -> str:
     """Write the source of a program whose inputs have ``shapes``.
 
     If ``sparse``, 0 times anything is 0. ``series`` is how many separate ones the program was
-    traced on.
+    traced on. The first ``n_in_place`` outputs replace the first inputs, and have no rows of their own.
     """
     if program.largest > most * series:
         raise NotUnrollableError
@@ -189,7 +190,10 @@ def unroll(
         row += len(symbols)
     results = [item for output in program(inputs, run=tape.run) for item in output.ravel()]
     lines = [f"{symbol.name} = {expression}" for expression, symbol in tape.statements.items()]
-    lines += [f"work[{(row + i) * width} + lane] = {_text(item)}" for i, item in enumerate(results)]
+    n_replaced = sum(math.prod(shape) for shape in shapes[:n_in_place])
+    for i, item in enumerate(results):
+        target = i if i < n_replaced else row + i - n_replaced
+        lines.append(f"work[{target * width} + lane] = {_text(item)}")
     return "\n        ".join([f"def step(work):\n    for lane in range({width}):", *lines])
 
 

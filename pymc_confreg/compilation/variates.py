@@ -9,13 +9,14 @@ generator, which keeps them in step.
 import math
 
 import numpy as np
-import scipy
 
-from pymc_confreg.arrays import WANTS_KERNELS, Array, kernel, read_only
+from pymc_confreg.arrays import WANTS_KERNELS, Array, kernel, read_only, subroutine
 from pymc_confreg.compilation import machine
 from pymc_confreg.coupling import SharedNoise
 
 _STREAMS = 64
+# Kernels draw rows of this many values: two steps of a stream, while it is in registers.
+ROW = 2 * _STREAMS
 # Below this many values, seeding the streams costs more than they save.
 _FEWEST = 4096
 _LAYERS = 1024
@@ -34,38 +35,56 @@ def _layer_edges() -> Array:
 
 
 _EDGES = _layer_edges()
+_HEIGHTS = np.exp(-(_EDGES**2) / 2)
 
 
-def _streams(rng: np.random.Generator, size: int) -> tuple[Array, Array]:
-    """Seed the streams, and make room for at least ``size`` values, a column for each stream."""
-    return rng.integers(0, 1 << 64, 4 * _STREAMS, dtype=np.uint64), np.empty(
-        (math.ceil(size / _STREAMS), _STREAMS)
-    )
+def new_streams(rng: np.random.Generator) -> Array:
+    """Seed the streams: each of SFC64's four words, for all of them in turn."""
+    return rng.integers(0, 1 << 64, 4 * _STREAMS, dtype=np.uint64)
 
 
-@kernel(inline="always")
-def _advance(state: Array, bits: Array, uniforms: Array) -> None:
-    """Take one step of every stream. The uniforms use the top 52 bits."""
+def _rows(size: int) -> Array:
+    """Make room for at least ``size`` values."""
+    return machine.aligned(math.ceil(size / ROW) * ROW).reshape(-1, ROW)
+
+
+@subroutine(inline=True)
+def _next_word(streams: Array, j: int) -> int:
+    """Take one step of one stream."""
+    a = streams[j]
+    b = streams[_STREAMS + j]
+    c = streams[2 * _STREAMS + j]
+    counter = streams[3 * _STREAMS + j]
+    word = a + b + counter
+    streams[j] = b ^ (b >> 11)
+    streams[_STREAMS + j] = c + (c << 3)
+    streams[2 * _STREAMS + j] = ((c << 24) | (c >> 40)) + word
+    streams[3 * _STREAMS + j] = counter + np.uint64(1)
+    return word
+
+
+@subroutine(inline=True)
+def _share(word: int) -> float:
+    """Make a uniform on [0, 1) of the top 52 bits."""
+    return machine.float_from_bits((word >> 12) | np.uint64(0x3FF << 52)) - 1
+
+
+@subroutine(inline=True)
+def _fill_words(streams: Array, words: Array) -> None:
     for j in range(_STREAMS):
-        a, b, c, counter = (
-            state[j],
-            state[_STREAMS + j],
-            state[2 * _STREAMS + j],
-            state[3 * _STREAMS + j],
-        )
-        bits[j] = word = a + b + counter
-        state[j] = b ^ (b >> 11)
-        state[_STREAMS + j] = c + (c << 3)
-        state[2 * _STREAMS + j] = ((c << 24) | (c >> 40)) + word
-        state[3 * _STREAMS + j] = counter + np.uint64(1)
-        uniforms[j] = machine.float_from_bits((word >> 12) | np.uint64(0x3FF << 52)) - 1
+        first = _next_word(streams, j)
+        second = _next_word(streams, j)
+        words[j] = first
+        words[_STREAMS + j] = second
 
 
 @kernel
-def _fill_uniform(state: Array, values: Array) -> None:
-    bits = np.empty(_STREAMS, np.uint64)
-    for i in range(len(values)):
-        _advance(state, bits, values[i])
+def _fill_uniform(streams: Array, rows: Array) -> None:
+    words = np.empty(ROW, np.uint64)
+    for i in range(len(rows)):
+        _fill_words(streams, words)
+        for j in range(ROW):
+            rows[i, j] = _share(words[j])
 
 
 def uniform(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -73,9 +92,9 @@ def uniform(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
     if size < _FEWEST or not WANTS_KERNELS.get():
         return rng.random(shape)
-    state, values = _streams(rng, size)
-    _fill_uniform(state, values)
-    return values.reshape(-1)[:size].reshape(shape)
+    rows = _rows(size)
+    _fill_uniform(new_streams(rng), rows)
+    return rows.reshape(-1)[:size].reshape(shape)
 
 
 def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -83,37 +102,68 @@ def standard_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
     if size < _FEWEST or not WANTS_KERNELS.get():
         return rng.standard_normal(shape)
-    state, values = _streams(rng, size)
-    doubtful, layers = _place_in_layers(state, values, _EDGES)
-    values = values.reshape(-1)
-    x = values[doubtful]
-    top, bottom = np.exp(-(_EDGES[layers + 1] ** 2) / 2), np.exp(-(_EDGES[layers] ** 2) / 2)
-    under_curve = bottom + rng.random(len(x)) * (top - bottom) < np.exp(-(x**2) / 2)
-    # A rejected point starts afresh, which is the same as taking a normal from anywhere else.
-    redrawn = np.where(under_curve, x, rng.standard_normal(len(x)))
-    in_tail = layers == 0
-    tail_mass = scipy.special.ndtr(-_TAIL) * (1 - rng.random(in_tail.sum()))
-    redrawn[in_tail] = np.copysign(scipy.special.ndtri(tail_mass), x[in_tail])
-    values[doubtful] = redrawn
-    return values[:size].reshape(shape)
+    rows = _rows(size)
+    _fill_normal(new_streams(rng), rows)
+    return rows.reshape(-1)[:size].reshape(shape)
 
 
 @kernel
-def _place_in_layers(state: Array, values: Array, edges: Array) -> tuple[Array, Array]:
-    """Fill ``values`` with uniform points of the layers. Return those not surely under the curve."""
-    # Arrays made here are known not to overlap, which the compiler needs to see.
-    state, bits, uniforms = state.copy(), np.empty(_STREAMS, np.uint64), np.empty(_STREAMS)
-    doubtful, count = np.empty(values.size, np.int64), 0
-    for i in range(len(values)):
-        row = values[i]
-        _advance(state, bits, uniforms)
-        for j in range(_STREAMS):
-            layer = bits[j] & np.uint64(_LAYERS - 1)
-            row[j] = x = (2 * uniforms[j] - (1 - 2.0**-52)) * edges[layer]
-            if abs(x) >= edges[layer + np.uint64(1)]:
-                doubtful[count] = (i * _STREAMS + j) * _LAYERS + np.int64(layer)
-                count += 1
-    return doubtful[:count] // _LAYERS, doubtful[:count] % _LAYERS
+def _fill_normal(streams: Array, rows: Array) -> None:
+    words = np.empty(ROW, np.uint64)
+    for i in range(len(rows)):
+        fill_normal_row(streams, words, rows[i])
+
+
+@subroutine
+def fill_normal_row(streams: Array, words: Array, row: Array) -> None:
+    """Draw ``ROW`` standard normals. ``words`` is room for as many words."""
+    _fill_words(streams, words)
+    for j in range(ROW):
+        row[j] = _across(words[j])
+    for first in range(0, ROW, 8):
+        doubtful = machine.scale_four(row, words, first, _EDGES, _LAYERS - 1)
+        doubtful |= machine.scale_four(row, words, first + 4, _EDGES, _LAYERS - 1) << 4
+        if machine.is_rare(doubtful != 0):
+            for j in range(first, first + 8):
+                if doubtful >> (j - first) & 1:
+                    row[j] = _settled(streams, _layer(words[j]), row[j])
+
+
+@subroutine(inline=True)
+def _layer(word: int) -> np.uint64:
+    return word & np.uint64(_LAYERS - 1)
+
+
+@subroutine(inline=True)
+def _across(word: int) -> float:
+    """Make a uniform that is symmetric about 0, of bits that do not choose the layer."""
+    return 2 * _share(word) - (1 - 2.0**-52)
+
+
+@subroutine(inline=True)
+def _settled(streams: Array, layer: np.uint64, x: float) -> float:
+    """Keep a point near the end of its layer if it is under the curve, or else draw afresh."""
+    while True:
+        if layer == 0:
+            return math.copysign(_in_tail(streams), x)
+        above = layer + np.uint64(1)
+        rise = _share(_next_word(streams, 0)) * (_HEIGHTS[above] - _HEIGHTS[layer])
+        if _HEIGHTS[layer] + rise < math.exp(-x * x / 2):
+            return x
+        word = _next_word(streams, 0)
+        layer = _layer(word)
+        x = _across(word) * _EDGES[layer]
+        if abs(x) < _EDGES[layer + np.uint64(1)]:
+            return x
+
+
+@subroutine(inline=True)
+def _in_tail(streams: Array) -> float:
+    """Draw a normal beyond the lowest layer, as Marsaglia (1964) does."""
+    while True:
+        excess = -math.log(1 - _share(_next_word(streams, 0))) / _TAIL
+        if -2 * math.log(1 - _share(_next_word(streams, 0))) > excess * excess:
+            return _TAIL + excess
 
 
 def _flat(parameter: Array, shape: tuple[int, ...]) -> Array:

@@ -45,17 +45,22 @@ class Batch:
         """Return the numbers of a block's trajectories."""
         return np.arange(block * self.block_size, min(self.n, (block + 1) * self.block_size))
 
-    def values(self, block: int) -> Array:
-        """Simulate a block, as a (cell, trajectory) matrix."""
+    def start(self, block: int) -> tuple[Array, np.random.Generator]:
+        """Return the draws of a block's trajectories, and its generator."""
         rng, numbers = stream(self.seed, self.purpose, block), self.numbers(block)
         turns = (
             rng.integers(len(self.pool), size=len(numbers))
             if self.resample
             else numbers % len(self.pool)
         )
+        return self.pool[turns], rng
+
+    def values(self, block: int) -> Array:
+        """Simulate a block, as a (cell, trajectory) matrix."""
+        index, rng = self.start(block)
         with without_kernels() if self.is_brief else contextlib.nullcontext():
-            paths = self.simulator.narrowed(self.layout.sources).sample(self.pool[turns], rng)
-        return checked_matrix(self.layout, paths, len(numbers))
+            paths = self.simulator.narrowed(self.layout.sources).sample(index, rng)
+        return checked_matrix(self.layout, paths, len(index))
 
 
 def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:

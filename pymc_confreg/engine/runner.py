@@ -31,9 +31,14 @@ class Runner:
             check_count("cores", self.cores)
 
     @contextlib.contextmanager
-    def map[T](self, batch: Batch, reduce: Callable[[Array, Array], T]) -> Iterator[Iterator[T]]:
+    def map[T](
+        self,
+        batch: Batch,
+        reduce: Callable[[Array, Array], T],
+        shortcut: Callable[[int], T | None] | None = None,
+    ) -> Iterator[Iterator[T]]:
         """Give ``reduce(values, numbers)`` of each block in turn. Leaving the context cancels what is left."""
-        job = Job(batch, reduce)
+        job = Job(batch, reduce, shortcut)
         with contextlib.ExitStack() as stack:
             stack.enter_context(one_blas_thread())
             width = int(self.cores or available_cores())

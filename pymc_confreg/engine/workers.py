@@ -34,13 +34,19 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Job:
-    """A batch, and what to keep of each of its blocks."""
+    """A batch, and what to keep of each of its blocks.
+
+    A ``shortcut`` may find that from the block's number alone, or else return None.
+    """
 
     batch: Batch
     reduce: Callable[[Array, Array], Any]
+    shortcut: Callable[[int], Any] | None = None
 
     def __call__(self, block: int) -> Any:
         """Simulate and reduce one block."""
+        if self.shortcut and (kept := self.shortcut(block)) is not None:
+            return kept
         return self.reduce(self.batch.values(block), self.batch.numbers(block))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, lanes_last
 from pymc_confreg.errors import ConfregError, LimitError, listing
 from pymc_confreg.layout.labels import as_index, guess_time_dim, positions
 from pymc_confreg.layout.states import State, find_states, state_names, with_states
@@ -89,6 +89,7 @@ class Layout:
                 )
         self.group_shape = tuple(outputs.sizes[dim] for dim in by)
         self.n_groups = math.prod(self.group_shape)
+        self.n_parts = len(self.names) * self.n_groups
 
     def dims(self, name: str) -> tuple[str, ...]:
         """Return a variable's dimensions."""
@@ -215,9 +216,7 @@ class Layout:
 
     def matrix(self, block: Mapping[str, Array]) -> Array:
         """Turn arrays shaped (trajectory, ...) into one matrix; no copy if trajectories are innermost."""
-        parts = [
-            np.moveaxis(block[name], 0, -1).reshape(-1, len(block[name])) for name in self.names
-        ]
+        parts = [lanes_last(block[name]).reshape(-1, len(block[name])) for name in self.names]
         return np.ascontiguousarray(
             parts[0] if len(parts) == 1 else np.concatenate(parts), dtype=float
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.regions.design import Design
 from pymc_confreg.regions.protocol import Region
 from pymc_confreg.regions.support import Support
@@ -116,6 +116,10 @@ class Intervals(Region):
         _compare(values, self.lower, self.upper, outside)
         return outside
 
+    def limits(self) -> tuple[Array, Array] | None:
+        """Return the edges of a band."""
+        return (self.lower[:, 0], self.upper[:, 0]) if self.lower.shape[1] == 1 else None
+
     def pieces(self) -> tuple[Array, Array]:
         """Merge the intervals that overlap."""
         order = np.argsort(self.lower, axis=1)
@@ -169,20 +173,39 @@ def _score(
     largest: Array,
 ) -> None:
     """Raise each row of ``largest`` to the scores of the cells that have its label."""
-    nearest = np.empty(values.shape[1])
+    lanes, last = values.shape[1], center.shape[1] - 1
+    nearest = np.empty(lanes)
     for cell in range(len(values)):
-        row, target, low, high = values[cell], largest[label[cell]], floor[cell], ceiling[cell]
-        for i in range(center.shape[1]):
+        target, low, high = label[cell], floor[cell], ceiling[cell]
+        for i in range(last + 1):
             middle, down, up = center[cell, i], -1 / below[cell, i], 1 / above[cell, i]
-            for j in range(len(row)):
-                distance = row[j] - middle
-                score = distance * (up if distance > 0 else down) + (
-                    toll if (row[j] < low) | (row[j] > high) else 0.0
-                )
+            if not last:
+                for j in range(lanes):
+                    score = _distance(values[cell, j], middle, down, up, low, high, toll)
+                    largest[target, j] = _larger(largest[target, j], score)
+                continue
+            for j in range(lanes):
+                score = _distance(values[cell, j], middle, down, up, low, high, toll)
                 nearest[j] = nearest[j] if (i > 0) & (nearest[j] < score) else score
-        for j in range(len(row)):
-            score = nearest[j] if nearest[j] == nearest[j] else np.inf
-            target[j] = score if score > target[j] else target[j]
+        for j in range(lanes if last else 0):
+            largest[target, j] = _larger(largest[target, j], nearest[j])
+
+
+@subroutine(inline=True)
+def _distance(
+    value: float, middle: float, down: float, up: float, low: float, high: float, toll: float
+) -> float:
+    """Score a value for one interval."""
+    distance = value - middle
+    is_past_limit = (value < low) | (value > high)
+    return distance * (up if distance > 0 else down) + (toll if is_past_limit else 0.0)
+
+
+@subroutine(inline=True)
+def _larger(so_far: float, score: float) -> float:
+    """Take the larger score. NaN counts as infinite."""
+    score = score if score < np.inf else np.inf
+    return score if score > so_far else so_far
 
 
 @kernel

@@ -74,6 +74,10 @@ class Region(Protocol):
         """Return the lower and upper ends, (cell, piece), of disjoint intervals; NaN for unused pieces."""
         raise NotImplementedError
 
+    def limits(self) -> tuple[Array, Array] | None:
+        """Return each cell's lower and upper end, if ``outside`` is exactly a comparison with them."""
+        return None
+
     def level(self) -> Array:
         """Return, for each cell, this member's threshold or less: by default the score of its edges."""
         edges = np.hstack(self.pieces())

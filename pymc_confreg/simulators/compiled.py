@@ -1,7 +1,8 @@
 """The simulator of a lowered graph, which PyMC models and ``from_dynamics`` share."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +12,18 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from pymc_confreg.arrays import Array
+from pymc_confreg.arrays import Array, lanes_first, lanes_last
 from pymc_confreg.compilation.faults import with_faults_shown
+from pymc_confreg.compilation.fusing import fused
 from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, widen
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.operations import spread
+from pymc_confreg.compilation.stepping import Stepping, stepping
 from pymc_confreg.draws import Draws, flat_draws, repeats_in
 from pymc_confreg.errors import ModelError
+from pymc_confreg.layout.limits import Limits
 from pymc_confreg.simulators.function import Parameters
-from pymc_confreg.simulators.protocol import Pair, Simulator
+from pymc_confreg.simulators.protocol import Pair, Simulator, Stepper
 from pymc_confreg.threads import on_threads
 from pymc_confreg.trace import Trace
 
@@ -69,7 +73,8 @@ class GraphSimulator(Simulator):
         tabled = [value for value in ancestors(values.values(), is_tabled) if is_tabled(value)]
         # Tables that only say which draws are invalid have no convergence to check.
         inputs = list(dict.fromkeys([*tabled, *filter(is_tabled, ancestors(results, is_tabled))]))
-        self.program = Program(inputs, results)
+        self.program = fused(Program(inputs, results))
+        self._narrower: dict[tuple[str, ...], GraphSimulator] = {}
         self.tables = _tabulate(inputs, trace.n_draws)
         if (posterior := trace.posterior) is not None:
             self.draws = Draws(
@@ -82,11 +87,30 @@ class GraphSimulator(Simulator):
 
     def sample(self, index: Array, rng: np.random.Generator) -> Mapping[str, Array]:
         """Make one trajectory for each draw."""
-        pieces = zip(*_pieces(self.program, self.tables, index, rng), strict=True)
-        joined = (parts[0] if len(parts) == 1 else np.concatenate(parts, -1) for parts in pieces)
-        return {
-            name: np.moveaxis(paths, -1, 0) for name, paths in zip(self.names, joined, strict=True)
-        }
+        paths = _joined(self.program, self.tables, index, rng)
+        return dict(zip(self.names, map(lanes_first, paths), strict=True))
+
+    def narrowed(self, names: Collection[str]) -> Simulator:
+        """Skip the arithmetic of the other outputs, and do not store them."""
+        kept = tuple(name for name in self.names if name in names)
+        if len(kept) == len(self.names):
+            return self
+        if kept not in self._narrower:
+            narrower = copy.copy(self)
+            narrower.names = list(kept)
+            narrower.outputs = self.outputs[list(kept)]
+            narrower.program = fused(self.program.giving(self._slots(kept)))
+            narrower._narrower = {}
+            self._narrower[kept] = narrower
+        return self._narrower[kept]
+
+    def stepper(self, limits: Limits) -> Stepper | None:
+        """Test the limits inside the loops, if all outputs come straight from compiled ones."""
+        plan = stepping(self.program, self._slots(limits.names), limits)
+        return plan and functools.partial(_first_exits, plan, self.tables)
+
+    def _slots(self, names: Sequence[str]) -> list[int]:
+        return [self.program.outputs[self.names.index(name)] for name in names]
 
     def pair(self, other: Simulator) -> Pair:
         """Share the noise, in blocks that neither program cuts into pieces."""
@@ -124,10 +148,20 @@ def _pieces(
     lanes = _piece_size(program)
     for start in range(0, len(index), lanes):
         chosen = index[start : start + lanes]
-        inputs = [
-            np.ascontiguousarray(np.moveaxis(widen(table[chosen]), 0, -1)) for table in tables
-        ]
+        inputs = [np.ascontiguousarray(lanes_last(widen(table[chosen]))) for table in tables]
         yield [spread(result, len(chosen)) for result in program(inputs, rng, len(chosen))]
+
+
+def _joined(program: Program, tables: Sequence[Array], index: Array, rng: Any) -> list[Array]:
+    """Run a program on some draws, and put its pieces together."""
+    pieces = zip(*_pieces(program, tables, index, rng), strict=True)
+    return [parts[0] if len(parts) == 1 else np.concatenate(parts, -1) for parts in pieces]
+
+
+def _first_exits(
+    plan: Stepping, tables: Sequence[Array], index: Array, rng: np.random.Generator
+) -> Array | None:
+    return plan.first_exits(_joined(plan.program, tables, index, rng))
 
 
 def _parameters(values: Sequence[Value]) -> list[Parameter]:
@@ -144,7 +178,7 @@ def per_draw[T](values: Sequence[Value], n_draws: int, then: Callable[..., T]) -
 
     def piece(start: int) -> T:
         (results,) = _pieces(program, tables, np.arange(start, min(start + lanes, n_draws)), None)
-        return then(*(np.moveaxis(result, -1, 0) for result in results))
+        return then(*map(lanes_first, results))
 
     return on_threads(piece, range(0, n_draws, lanes))
 
@@ -154,7 +188,7 @@ def at_draws(values: Sequence[Value], index: Array, rng: np.random.Generator) ->
     parameters = _parameters(values)
     tables = [parameter.table for parameter in parameters]
     pieces = zip(*_pieces(Program(parameters, values), tables, index, rng), strict=True)
-    return [np.moveaxis(np.concatenate(parts, -1), -1, 0) for parts in pieces]
+    return [lanes_first(np.concatenate(parts, -1)) for parts in pieces]
 
 
 def _tabulate(values: Sequence[Value], n_draws: int) -> list[Array]:

@@ -10,6 +10,7 @@ import xarray as xr
 from pymc_confreg.arrays import Array
 from pymc_confreg.coupling import SharedNoise
 from pymc_confreg.draws import Draws
+from pymc_confreg.layout.limits import Limits
 
 # A block has about this many values, so that it stays in the cache, in whole tiles of lanes.
 _BLOCK_VALUES = 1 << 19
@@ -21,6 +22,7 @@ COST_PER_VALUE = 20
 REQUEST_ATTRS = ("on_request", "is_extra")
 
 type Block = Mapping[str, Array]
+type Stepper = Callable[[Array, np.random.Generator], Array | None]
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,15 @@ class Simulator(Protocol):
     def narrowed(self, names: Collection[str]) -> Simulator:
         """Return a simulator that gives the same trajectories of some outputs, and may skip others."""
         return self
+
+    def stepper(self, limits: Limits) -> Stepper | None:
+        """Offer a function that finds first exits step by step, and stores no trajectory.
+
+        It gets the arguments of ``sample``, and returns integers shaped (row, trajectory) for the
+        very trajectories that ``sample`` would make. If any value of those is not finite, it
+        returns None.
+        """
+        return None
 
     def pair(self, other: Simulator) -> Pair:
         """Join this scenario to another, for a contrast. By default they share their noise."""

@@ -68,9 +68,9 @@ def by_lowering(function, arrays, setting):
     values = [*map(Lowering(dict(zip(inputs, given, strict=True))), outputs)]
     for loop in (v.operation for v in ancestors(values) if isinstance(v.operation, Loop)):
         if setting == "NumPy loop":
-            loop.source = None
+            loop.roller = None
         else:
-            assert loop.source, "the step was not unrolled"
+            assert loop.roller, "the step was not unrolled"
     results = Program(given, values)(lanes)
     return [np.moveaxis(spread(result, len(arrays[0])), -1, 0) for result in results]
 

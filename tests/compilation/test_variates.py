@@ -1,5 +1,6 @@
 """Variates and elementary functions against exact answers and independent peers."""
 
+import numba
 import numpy as np
 import pytest
 from scipy import stats
@@ -52,11 +53,28 @@ def test_invalid_parameters_give_nan():
 
 
 def test_streams_are_numpys_sfc64():
-    state, values = variates._streams(np.random.default_rng(0), 1000)
-    peers = [np.random.SFC64() for _ in range(values.shape[1])]
-    for peer, own in zip(peers, state.reshape(4, -1).T.copy(), strict=True):
+    streams = variates.new_streams(np.random.default_rng(0)).reshape(4, -1).T
+    peers = [np.random.SFC64() for _ in streams]
+    for peer, own in zip(peers, streams, strict=True):
         peer.state = peer.state | {"state": {"state": own}}
-    variates._fill_uniform(state, values)
+    values = variates.uniform(np.random.default_rng(0), (100, len(streams)))
     np.testing.assert_array_equal(
         values.T, [(peer.random_raw(len(values)) >> 12) / 2**52 for peer in peers]
     )
+
+
+def test_a_row_of_normals_is_its_words_placed_in_their_layers():
+    streams = variates.new_streams(np.random.default_rng(0))
+    fill = numba.njit(lambda *arguments: variates.fill_normal_row(*arguments))
+    words = np.empty((400, variates.ROW), dtype=np.uint64)
+    normals = np.empty(words.shape)
+    for pair in zip(words, normals, strict=True):
+        fill(streams, *pair)
+    layers = (words % variates._LAYERS).astype(int)
+    points = ((words >> 12) / 2**51 - (1 - 2**-52)) * variates._EDGES[layers]
+    is_sure = np.abs(points) < variates._EDGES[layers + 1]
+    np.testing.assert_array_equal(normals[is_sure], points[is_sure])
+    # About half of a wedge is under the curve, so each place in the row has to have been tested.
+    is_redrawn = normals != points
+    assert all(is_redrawn[:, place::8].any() for place in range(8))
+    assert not is_redrawn[~is_sure].all()
