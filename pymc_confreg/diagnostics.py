@@ -4,8 +4,9 @@ Arrays are (quantity, chain, draw). The tests hold these to ArviZ's, which loop 
 Python: too slow for a panel, and importing them takes longer than a whole default call.
 """
 
+import functools
+
 import numpy as np
-import pandas as pd
 import scipy
 
 from pymc_confreg.arrays import Array
@@ -69,9 +70,24 @@ def _split(x: Array) -> Array:
 
 
 def _ranks(x: Array) -> Array:
-    table = pd.DataFrame(x.reshape(len(x), -1).T)
-    return table.rank(na_option="bottom").to_numpy().T.reshape(x.shape)
+    """Rank each quantity's values from 1. Ties share their mean rank, and NaN comes last."""
+    rows = x.reshape(len(x), -1)
+    n = rows.shape[1]
+    order = np.argsort(rows, axis=1) + n * np.arange(len(rows))[:, None]
+    rising = rows.take(order)
+    is_new = np.ones(rows.shape, dtype=bool)
+    is_new[:, 1:] = (rising[:, 1:] != rising[:, :-1]) & ~np.isnan(rising[:, :-1])
+    starts = np.flatnonzero(is_new)
+    lengths = np.diff(starts, append=rows.size)
+    ranks = np.empty(rows.size)
+    ranks[order.ravel()] = np.repeat(starts + (lengths + 1) / 2, lengths)
+    return (ranks.reshape(rows.shape) - n * np.arange(len(rows))[:, None]).reshape(x.shape)
 
 
 def _normal_scores(ranks: Array) -> Array:
-    return scipy.special.ndtri((ranks - 0.375) / (ranks[0].size + 0.25))
+    return _scores_of_half_ranks(ranks[0].size).take((2 * ranks).astype(int))
+
+
+@functools.lru_cache(maxsize=4)
+def _scores_of_half_ranks(n: int) -> Array:
+    return scipy.special.ndtri((np.arange(2 * n + 1) / 2 - 0.375) / (n + 0.25))

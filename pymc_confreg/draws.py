@@ -1,6 +1,7 @@
 """What a certificate needs to know about the draws behind a simulator."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,7 +12,11 @@ import xarray as xr
 from pymc_confreg import diagnostics
 from pymc_confreg.arrays import Array
 from pymc_confreg.repeats import Repeats
+from pymc_confreg.threads import on_threads
 from pymc_confreg.trace import SAMPLE_DIMS
+
+# So many quantities are diagnosed together, which keeps their arrays in the cache.
+_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,14 +81,12 @@ class Draws:
     @cached_property
     def worst_rhat(self) -> tuple[float, str]:
         """The largest R-hat, and its variable."""
-        return max(
-            ((diagnostics.rhat(x).max(), name) for name, x in self._pieces(self.grid)),
-            default=(1, ""),
-        )
+        rhats = self._measured(lambda x: diagnostics.rhat(x).max(), self.grid)
+        return max(rhats, default=(1, ""))
 
     def smallest_ess(self, grid: Array) -> tuple[float, str]:
         """Find the smallest bulk or tail ESS on some draws, at most their number, and its variable."""
-        sizes = ((diagnostics.smallest_ess(x).min(), name) for name, x in self._pieces(grid))
+        sizes = self._measured(lambda x: diagnostics.smallest_ess(x).min(), grid)
         size, name = min(sizes, default=(grid.size, ""))
         return min(float(size), grid.size), name
 
@@ -113,18 +116,22 @@ class Draws:
         start = np.flatnonzero(seen.any(axis=0)).max(initial=-1) + 1
         return max(self.grid[~seen.any(axis=1)], self.grid[:, start:], key=np.size)
 
-    def _pieces(self, grid: Array) -> Iterator[tuple[str, Array]]:
-        """Yield the varying quantities as (quantity, chain, draw), a few at a time."""
-        for name, values in self.values.items():
-            table = values.reshape(len(values), -1)
-            varying = np.flatnonzero(_varies(table))
-            for start in range(0, len(varying), 64):
-                yield (
-                    name,
-                    np.ascontiguousarray(
-                        table[:, varying[start : start + 64]].T[:, grid], dtype=float
-                    ),
-                )
+    def _measured(self, measure: Callable[[Array], float], grid: Array) -> list[tuple[float, str]]:
+        """Measure the varying quantities, as (quantity, chain, draw), a few at a time."""
+        tables = {name: values.reshape(len(values), -1) for name, values in self.values.items()}
+        pieces = [
+            (name, list(columns))
+            for name, table in tables.items()
+            for columns in itertools.batched(np.flatnonzero(_varies(table)), _AT_ONCE, strict=False)
+        ]
+
+        def measured(piece: tuple[str, list[int]]) -> tuple[float, str]:
+            name, columns = piece
+            x = np.ascontiguousarray(tables[name][:, columns].T, dtype=float)
+            return measure(x.take(grid, axis=1)), name
+
+        is_large = sum(len(columns) for _, columns in pieces) > _AT_ONCE
+        return list(on_threads(measured, pieces) if is_large else map(measured, pieces))
 
 
 def repeats_in(posterior: xr.Dataset) -> Repeats:

@@ -12,6 +12,8 @@ from pymc_confreg.arrays import Array
 _FEW_COLUMNS = 4
 # Whole-number paths that change this often are not equal by chance.
 _MANY_CHANGES = 8
+# Hashing makes several copies of what it is given.
+_HASHED_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +64,12 @@ def _sum_of_squares(labels: Array) -> float:
 
 def row_hashes(table: Array) -> Array:
     """Hash each row of a table."""
-    hashes = pd.util.hash_array((table + 0.0).ravel(), categorize=False).reshape(table.shape)
     odd_weights = 2 * np.arange(table.shape[1], dtype=np.uint64) + 1
-    return (hashes * odd_weights).sum(axis=1)
+    sums = []
+    for rows in np.array_split(table, 1 + table.size // _HASHED_AT_ONCE):
+        hashes = pd.util.hash_array((rows + 0.0).ravel(), categorize=False).reshape(rows.shape)
+        sums.append((hashes * odd_weights).sum(axis=1))
+    return np.concatenate(sums)
 
 
 def _refined(kinds: Array, table: Array) -> Array:

@@ -8,12 +8,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import threadpoolctl
 
 _HELPERS = 4
+_ITEMS_EACH = 4
+_CORES_ALLOWED: ContextVar[int | None] = ContextVar("cores_allowed", default=None)
 # Two blocks of trajectories, or the design batch of 100 steps. More would hold on to users' memory.
 _LARGE_ARRAY_BYTES = 8 << 20
 
@@ -92,11 +95,21 @@ def keep_freed_memory() -> None:
     np.empty(_LARGE_ARRAY_BYTES, dtype=np.uint8)
 
 
+@contextlib.contextmanager
+def preparing_on(cores: int | None) -> Iterator[None]:
+    """Hold :func:`on_threads` to the cores that a call was given."""
+    token = _CORES_ALLOWED.set(cores)
+    try:
+        yield
+    finally:
+        _CORES_ALLOWED.reset(token)
+
+
 def on_threads[S, T](function: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:
     """Map in order, a few items at a time. This is for preparing; trajectories go through the engine."""
-    width = min(available_cores(), _HELPERS, len(items))
+    width = min(_CORES_ALLOWED.get() or available_cores(), _HELPERS, len(items))
     keep_freed_memory()
-    for some in itertools.batched(items, 4 * max(width, 1), strict=False):
+    for some in itertools.batched(items, _ITEMS_EACH * max(width, 1), strict=False):
         with one_blas_thread(), ThreadPoolExecutor(width) as pool:
-            results = list(pool.map(function, some))
+            results = list(pool.map(function, some) if width > 1 else map(function, some))
         yield from results

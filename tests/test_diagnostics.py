@@ -1,6 +1,7 @@
 """ESS and R-hat against ArviZ."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from arviz_stats.base import array_stats
 from scipy import signal
@@ -17,3 +18,11 @@ def test_diagnostics_match_arviz(rho):
     )
     np.testing.assert_allclose(diagnostics.smallest_ess(x), ess, rtol=0.01)
     np.testing.assert_allclose(diagnostics.rhat(x), array_stats.rhat(x), rtol=1e-9)
+
+
+def test_ranks_share_ties_and_put_nan_last():
+    x = np.random.default_rng(0).integers(6, size=(5, 2, 30)).astype(float)
+    x[x == 5] = np.nan
+    x[x == 4] = np.inf
+    expected = pd.DataFrame(x.reshape(5, -1)).rank(axis=1, na_option="bottom")
+    np.testing.assert_array_equal(diagnostics._ranks(x).reshape(5, -1), expected)

@@ -34,20 +34,26 @@ def refuse_windows(layout: Layout, values: Array) -> None:
 
 def _overlapping_shift(paths: Array) -> int:
     """Find a shift by which many paths go on where others began; 0 if there is none."""
-    paths = np.unique(paths.astype(np.float32) + 0.0, axis=0)
+    rounded = np.ascontiguousarray(paths, dtype=np.float32) + 0.0
     length = paths.shape[1]
     if length < 2:
         return 0
+    # A path can go on as another began only from a value with which one begins.
+    is_a_start = pd.Series(rounded.ravel()).isin(rounded[:, 0]).to_numpy().reshape(paths.shape)
+    shifts = 1 + np.flatnonzero(is_a_start[:, 1:].sum(axis=0) > _FEW_MATCHES)
+    if not len(shifts):
+        return 0
+    paths = np.unique(rounded, axis=0)
     entries = pd.util.hash_array(paths.ravel(), categorize=False).reshape(paths.shape)
     powers = np.cumprod(np.full(length, _BASE))
     beginnings = np.cumsum(entries * powers, axis=1)
-    for shift in range(1, length):
+    for shift in shifts.tolist():
         heads = beginnings[:, length - shift - 1] * powers[shift - 1]
         tails = beginnings[:, -1] - beginnings[:, shift - 1]
-        distinct_heads, distinct_tails = np.unique(heads), np.unique(tails[tails != heads])
+        distinct_heads, distinct_tails = pd.unique(heads), pd.unique(tails[tails != heads])
         matches = len(np.intersect1d(distinct_heads, distinct_tails, assume_unique=True))
         # Heads and tails meet by chance about as often as they meet their own kind.
-        by_chance = 2 * len(paths) - len(distinct_heads) - len(np.unique(tails))
+        by_chance = 2 * len(paths) - len(distinct_heads) - len(pd.unique(tails))
         if matches > _FEW_MATCHES + _TIMES_CHANCE * by_chance:
             return shift
     return 0

@@ -28,6 +28,7 @@ from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.seeds import Purpose, stream
 from pymc_confreg.simulators.protocol import COST_PER_VALUE, Simulator
 from pymc_confreg.simulators.randomness import checked_simulator
+from pymc_confreg.threads import preparing_on
 
 _DESIGN_VALUES = 1 << 25
 _FEWEST_DESIGN_PATHS = 64
@@ -74,9 +75,10 @@ class Study:
 
     def calibration(self, given: str, n_samples: int | None, delta: float) -> Plan:
         """Plan to shape a region on some draws, and to choose its threshold on the others."""
-        design_pool, evidence = weighing.for_calibration(
-            self.simulator, self.layout, given, self.seed
-        )
+        with preparing_on(self.runner.cores):
+            design_pool, evidence = weighing.for_calibration(
+                self.simulator, self.layout, given, self.seed
+            )
         evidence = self._sized(evidence, n_samples, self._default_size(delta))
         return Plan(self, evidence, Purpose.CALIBRATION, design_pool)
 
@@ -89,7 +91,8 @@ class Study:
         budget: int | None = None,
     ) -> Plan:
         """Plan to count misses. A run that can stop early has a ``budget`` by default."""
-        evidence = weighing.for_counting(self.simulator, self.layout, given, self.seed, spent)
+        with preparing_on(self.runner.cores):
+            evidence = weighing.for_counting(self.simulator, self.layout, given, self.seed, spent)
         default = budget if budget and evidence.is_unlimited else self._default_size(delta)
         evidence = self._sized(evidence, n_samples, default)
         return Plan(self, evidence, Purpose.CERTIFICATION, evidence.pool)
@@ -141,11 +144,16 @@ class Plan:
         order = stream(study.seed, Purpose.ORDER, 2).permutation(self.design_pool)
         batch = Batch(study.simulator, study.layout, study.seed, Purpose.DESIGN, n, order)
         values = study.runner.collect(batch, lambda block: support.screen(block)[0])
-        return Design.clean(values, study.layout, delta, side)
+        with preparing_on(study.runner.cores):
+            return Design.clean(values, study.layout, delta, side)
 
     @contextmanager
     def blocks[T](
-        self, keep: Keep[T], pointwise: Sequence[Region] = (), shortcut: Shortcut[T] | None = None
+        self,
+        keep: Keep[T],
+        pointwise: Sequence[Region] = (),
+        shortcut: Shortcut[T] | None = None,
+        any_order: bool = False,
     ) -> Iterator[Iterator[tuple[Tally, T]]]:
         """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values.
 
@@ -161,6 +169,7 @@ class Plan:
             evidence.n,
             evidence.pool,
             resample=evidence.given == "draws" and evidence.is_unlimited,
+            any_order=any_order,
         )
 
         affordable = max(_FEWEST_POINTWISE_PATHS, _POINTWISE_VALUES // layout.size)
@@ -199,7 +208,8 @@ class Plan:
             first = stepper(index, rng) if stepper else None
             return None if first is None else keep(misses.with_joint_rows(first), numbers)
 
-        return self.blocks(from_values, pointwise, from_steps if stepper else None)
+        shortcut = from_steps if stepper else None
+        return self.blocks(from_values, pointwise, shortcut, misses.region.takes_any_order)
 
     def count(self, misses: Misses, pointwise: Sequence[Region] = ()) -> tuple[Tally, Array, Array]:
         """Count, for each row and step, the misses up to then and what the trajectories are worth."""

@@ -29,6 +29,7 @@ from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.result import CertifiedRegion
 from pymc_confreg.seeds import read_seed
 from pymc_confreg.simulators.protocol import Simulator
+from pymc_confreg.threads import preparing_on
 
 MAX_SCORES = 50_000_000
 _FEWEST_STORED_FOR_DESIGN = 10
@@ -121,7 +122,8 @@ def confidence_region(
 
     design_size = min(_LARGE_DESIGN, max(_SMALL_DESIGN, plan.evidence.n))
     design = plan.design(min(deltas), side, most=design_size)
-    family = fit_shape(design)
+    with preparing_on(cores):
+        family = fit_shape(design)
     fixed = FixedCells.find(design)
     bands = [pointwise(design, level) for level in probs]
     previews = [

@@ -136,6 +136,7 @@ class Spoil(ops.Operation):
     """Fill faulty lanes with NaN. One that has some keeps its values, which say when it broke."""
 
     def __call__(self, x: Array, is_faulty: Array) -> Array:
+        """Apply it."""
         if not is_faulty.any():
             return x
         return np.where(is_faulty & ~_HasNaN()(x), np.nan, x)

@@ -7,6 +7,7 @@ generator, which keeps them in step.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,6 +21,8 @@ ROW = 2 * _STREAMS
 # Below this many values, seeding the streams costs more than they save.
 _FEWEST = 4096
 _LAYERS = 1024
+# So many normals take a fraction of the time of one truncated normal of SciPy's.
+_TRUNCATION_TRIES = 32
 # Where the tail starts: the value at which the layers, of equal area, close exactly at the mode.
 _TAIL = 4.038849846109505
 
@@ -170,6 +173,44 @@ def _flat(parameter: Array, shape: tuple[int, ...]) -> Array:
     return read_only(
         parameter if np.shape(parameter) == shape else np.broadcast_to(parameter, shape)
     ).reshape(-1)
+
+
+def truncated_normal(
+    exact: Callable[..., Array],
+    rng: np.random.Generator,
+    mean: Array,
+    sd: Array,
+    lower: Array,
+    upper: Array,
+    size: tuple[int, ...],
+) -> Array:
+    """Draw normals until they fit. The slow sampler ``exact`` takes the rest, and any refusal."""
+    if isinstance(rng, SharedNoise) or math.prod(size) < _FEWEST or not WANTS_KERNELS.get():
+        return exact(rng, mean, sd, lower, upper, size)
+    parameters = [_flat(parameter, size) for parameter in (mean, sd, lower, upper)]
+    values = _try_truncated(new_streams(rng), *parameters)
+    if len(left := np.flatnonzero(np.isnan(values))):
+        values[left] = exact(rng, *(parameter[left] for parameter in parameters), left.shape)
+    return values.reshape(size)
+
+
+@kernel
+def _try_truncated(streams: Array, mean: Array, sd: Array, lower: Array, upper: Array) -> Array:
+    """Take the first normal that is within the limits; NaN if none of the tries is."""
+    values = np.full(len(mean), np.nan)
+    words, row = np.empty(ROW, np.uint64), np.empty(ROW)
+    n_used = ROW
+    for i in range(len(values)):
+        for _ in range(_TRUNCATION_TRIES if sd[i] > 0 else 0):
+            if n_used == ROW:
+                fill_normal_row(streams, words, row)
+                n_used = 0
+            value = mean[i] + sd[i] * row[n_used]
+            n_used += 1
+            if lower[i] < value < upper[i]:
+                values[i] = value
+                break
+    return values
 
 
 def standard_gamma(rng: np.random.Generator, shape: tuple[int, ...], alpha: Array) -> Array:

@@ -19,7 +19,7 @@ from pymc_confreg.simulators.protocol import Simulator, blocks_of
 class Batch:
     """``n`` trajectories, from the draws in ``pool``: in turn, or with replacement if ``resample``.
 
-    One that ``is_brief`` is made without compiled code.
+    One that ``is_brief`` is made without compiled code. ``any_order`` is that of :meth:`Layout.matrix`.
     """
 
     simulator: Simulator
@@ -30,6 +30,7 @@ class Batch:
     pool: Array
     resample: bool = False
     is_brief: bool = False
+    any_order: bool = False
 
     @cached_property
     def block_size(self) -> int:
@@ -60,10 +61,12 @@ class Batch:
         index, rng = self.start(block)
         with without_kernels() if self.is_brief else contextlib.nullcontext():
             paths = self.simulator.narrowed(self.layout.sources).sample(index, rng)
-        return checked_matrix(self.layout, paths, len(index))
+        return checked_matrix(self.layout, paths, len(index), self.any_order)
 
 
-def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:
+def checked_matrix(
+    layout: Layout, block: Mapping[str, Array], n: int, any_order: bool = False
+) -> Array:
     """Turn a simulator's answer into a matrix, if it is what the simulator declared."""
     block = layout.picked(block)
     for name, shape in layout.shapes.items():
@@ -73,4 +76,4 @@ def checked_matrix(layout: Layout, block: Mapping[str, Array], n: int) -> Array:
                 f"The simulator must give {name!r} the shape {(n, *shape)} on every call; it gave "
                 f"{found}."
             )
-    return layout.matrix(block)
+    return layout.matrix(block, any_order)

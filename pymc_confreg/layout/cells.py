@@ -214,9 +214,14 @@ class Layout:
         }
         return {**block, **picked}
 
-    def matrix(self, block: Mapping[str, Array]) -> Array:
-        """Turn arrays shaped (trajectory, ...) into one matrix; no copy if trajectories are innermost."""
+    def matrix(self, block: Mapping[str, Array], any_order: bool = False) -> Array:
+        """Turn arrays shaped (trajectory, ...) into one matrix; no copy if trajectories are innermost.
+
+        With ``any_order``, a single variable keeps its order in memory, whichever that is.
+        """
         parts = [lanes_last(block[name]).reshape(-1, len(block[name])) for name in self.names]
+        if any_order and len(parts) == 1 and parts[0].flags.f_contiguous:
+            return parts[0].astype(float, copy=False)
         return np.ascontiguousarray(
             parts[0] if len(parts) == 1 else np.concatenate(parts), dtype=float
         )

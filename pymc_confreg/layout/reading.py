@@ -14,10 +14,12 @@ from pymc_confreg.layout.labels import as_index, from_long_form, positions
 from pymc_confreg.layout.states import with_states
 
 
-def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array, xr.DataArray]:
+def read_paths(
+    layout: Layout, paths: Any, partial: bool = False, any_order: bool = False
+) -> tuple[Array, xr.DataArray]:
     """Return trajectories as a (cell, trajectory) matrix, and an array with the labels that count them.
 
-    With ``partial``, cells that were not given are NaN.
+    With ``partial``, cells that were not given are NaN. With ``any_order``, the matrix may be a view of the paths.
     """
     given = _by_variable(layout, paths)
     if _is_one_plain_path(layout, given) and not partial:
@@ -36,25 +38,34 @@ def read_paths(layout: Layout, paths: Any, partial: bool = False) -> tuple[Array
         a.isel(dict.fromkeys(layout.dims(n), 0), drop=True)
         for n, a in zip(names, arrays, strict=True)
     ]
-    counter = xr.broadcast(*xr.align(*corners, join="exact"))[0]
-    values = (
-        np.full((layout.size, counter.size), np.nan)
-        if absent
-        else np.empty((layout.size, counter.size))
-    )
+    counter = corners[0] if len(names) == 1 else xr.broadcast(*xr.align(*corners, join="exact"))[0]
+    tables = {}
     for name, array in zip(names, arrays, strict=True):
-        ordered = array.broadcast_like(counter).transpose(*layout.dims(name), *counter.dims)
-        table = ordered.values.reshape(-1, counter.size)
-        # This is usually a transposition, which is several times faster in pieces that fit the
-        # cache.
-        for start in range(0, counter.size, 512):
-            values[layout.rows[name], start : start + 512] = table[:, start : start + 512]
+        full = array if len(names) == 1 else array.broadcast_like(counter)
+        ordered = full.variable.transpose(*layout.dims(name), *counter.dims)
+        tables[name] = ordered.values.reshape(-1, counter.size)
+    is_viewed = any_order and len(layout.names) == 1 and tables[names[0]].flags.f_contiguous
+    values = tables[names[0]] if is_viewed else _stacked(layout, tables, counter.size)
     if partial and np.isnan(values).all(axis=0).any():
         raise ConfregError(
             "A path shares no point with the region, so there is nothing to check. "
             f"Its labels must be among the region's: {_spans(layout)}."
         )
     return values, counter
+
+
+def _stacked(layout: Layout, tables: Mapping[str, Array], n: int) -> Array:
+    """Copy each variable's (cell, trajectory) table into one matrix; NaN for those that lack."""
+    values = np.empty((layout.size, n))
+    for name, rows in layout.rows.items():
+        if name not in tables:
+            values[rows] = np.nan
+            continue
+        # This is usually a transposition, which is several times faster in pieces that fit the
+        # cache.
+        for start in range(0, n, 512):
+            values[rows, start : start + 512] = tables[name][:, start : start + 512]
+    return values
 
 
 def _is_one_plain_path(layout: Layout, given: Mapping[Any, Any]) -> bool:
@@ -212,7 +223,7 @@ def _from_pandas(layout: Layout, name: str, table: pd.Series | pd.DataFrame) -> 
 
 def _align(layout: Layout, name: str, array: xr.DataArray, partial: bool) -> xr.DataArray:
     """Order an array's labels as the layout's. Unlabelled dimensions go by position."""
-    array = array.astype(float, copy=False)
+    array = array if array.dtype == float else array.astype(float)
     for dim in (dim for dim in layout.dims(name) if dim in array.dims):
         wanted, size = layout.labels(dim), array.sizes[dim]
         if dim in array.indexes:

@@ -14,7 +14,11 @@ from pymc_confreg.regions.tuning import tune
 def optimised(design: Design) -> Intervals:
     """Start from the median and the 1% and 99% quantiles, and tune the widths."""
     median, share = design.quantile(0.5), max(0.01, min(10 / design.n, 0.1))
-    spread = np.abs(design.values - median[:, None]).mean(axis=1)
+
+    def mean_distance(cells: slice) -> Array:
+        return np.abs(design.values[cells] - median[cells, None]).mean(axis=1)
+
+    spread = design.by_cells(mean_distance)
     sides = []
     for near, far in ((share, 0), (1 - share, 1)):
         distance = np.abs(design.quantile(near) - median)
@@ -46,14 +50,18 @@ def _steadied(design: Design, distance: Array, spread: Array) -> Array:
     return np.where(known, spread * np.exp(log_ratio), 0)
 
 
-def narrowed(design: Design, region: Intervals) -> Intervals:
-    """Tune the scales to minimise the product of the series' mean widths, so that units do not matter."""
-    reach = replace(region, toll=0.0).scores(design.values)
+def _reach(region: Intervals, values: Array) -> Array:
+    """Score values, with a minus sign for those below their nearest centre."""
     nearest = region.center
     if nearest.shape[1] > 1:
-        gaps = np.abs(design.values[:, None] - region.center[:, :, None])
+        gaps = np.abs(values[:, None] - region.center[:, :, None])
         nearest = np.take_along_axis(region.center, gaps.argmin(axis=1), axis=1)
-    np.negative(reach, out=reach, where=design.values < nearest)
+    return np.copysign(region.scores(values), values - nearest)
+
+
+def narrowed(design: Design, region: Intervals) -> Intervals:
+    """Tune the scales to minimise the product of the series' mean widths, so that units do not matter."""
+    free = replace(region, toll=0.0)
     distinct = np.diff(region.center, axis=1, prepend=-np.inf) != 0
     scales = np.stack([region.below, region.above], axis=1)
     scales = np.where(np.isfinite(scales) & distinct[:, None], scales, 0)
@@ -62,14 +70,18 @@ def narrowed(design: Design, region: Intervals) -> Intervals:
     )
     track = design.layout.track
 
+    n_whole = np.bincount(track, design.layout.integer)
+
+    def reach(cells: slice) -> Array:
+        return _reach(free.of_cells(cells), design.values[cells])
+
     def cost(weights: Array, threshold: Array) -> Array:
         extent = (weights * threshold)[..., None] * scales
-        total = np.bincount(
-            track, np.minimum(extent, room).sum(axis=(1, 2)) + design.layout.integer
-        )
-        return (extent * (extent < room)).sum(axis=2) / np.maximum(total, 1e-300)[track, None]
+        total = np.bincount(track, np.einsum("csi->c", np.minimum(extent, room))) + n_whole
+        growing = np.einsum("csi,csi->cs", extent, extent < room)
+        return growing / np.maximum(total, 1e-300).take(track)[:, None]
 
-    weights = tune(design, reach, cost)
+    weights = tune(design, reach, design.scores(free), cost)
     return replace(region, below=region.below * weights[:, :1], above=region.above * weights[:, 1:])
 
 

@@ -9,7 +9,7 @@ from pymc_confreg.arrays import Array, kernel
 from pymc_confreg.errors import ConfregError
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.regions.design import Design
-from pymc_confreg.regions.protocol import Region
+from pymc_confreg.regions.protocol import Region, largest_by
 from pymc_confreg.regions.support import Support
 from pymc_confreg.regions.tuning import tune
 
@@ -124,11 +124,9 @@ def ellipsoids(design: Design) -> Ellipsoids:
         return by_cell
 
     # The first cell of each step stands for the step.
-    weights = tune(
-        design,
-        region.scores(design.values) * np.isin(np.arange(layout.size), cells[:, 0])[:, None],
-        cost,
-    )
+    reach = region.scores(design.values) * np.isin(np.arange(layout.size), cells[:, 0])[:, None]
+    scores = largest_by(reach, layout.group, layout.n_groups)
+    weights = tune(design, reach.__getitem__, scores, cost)
     weights = weights[cells[:, 0], 1][:, None, None]
     return replace(region, root=region.root * weights, whitening=region.whitening / weights)
 

@@ -49,6 +49,6 @@ class FixedCells:
         """Put the fixed values in place of their roundings."""
         given = values[self.cells]
         is_near = np.abs(given - self.value[:, None]) <= self.margin[:, None]
-        exact = values.copy()
+        exact = values.copy(order="K")
         exact[self.cells] = np.where(is_near, self.value[:, None], given)
         return exact

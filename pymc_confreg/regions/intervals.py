@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.regions.design import Design
-from pymc_confreg.regions.protocol import Region
+from pymc_confreg.regions.protocol import Region, larger_score
 from pymc_confreg.regions.support import Support
 
 # Covers the rounding in a score, so that the edges hold every value that scored within the
@@ -75,6 +75,11 @@ class Intervals(Region):
             return region
         return replace(region, toll=4 * max(1.0, design.threshold(region).max()))
 
+    def of_cells(self, cells: slice) -> Intervals:
+        """Keep some cells."""
+        arrays = {name: x[cells] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **arrays)  # type: ignore[arg-type]
+
     def scores(self, values: Array) -> Array:
         """Measure the distance to the nearest centre, in that side's scale."""
         return self.largest_scores(values, np.arange(len(values)), len(values))
@@ -112,6 +117,8 @@ class Intervals(Region):
 
     def outside(self, values: Array) -> Array:
         """Compare with the edges themselves."""
+        if (limits := self.limits()) and not values.flags.c_contiguous:
+            return _compare_by_trajectory(values.T, *limits).T
         outside = np.empty(values.shape, dtype=bool)
         _compare(values, self.lower, self.upper, outside)
         return outside
@@ -142,8 +149,8 @@ class Intervals(Region):
 def _limits(design: Design) -> tuple[Array, Array]:
     """Find where values pile up at their extreme."""
     layout, ties = design.layout, min(max(5, design.n // 200), design.n) - 1
-    piled_low = design.ordered[:, ties] == design.ordered[:, 0]
-    piled_high = design.ordered[:, -1 - ties] == design.ordered[:, -1]
+    piled_low = design.at_rank(ties) == design.quantile(0)
+    piled_high = design.at_rank(design.n - 1 - ties) == design.quantile(1)
     # Many rare events look like limits too. Half of the batch shows how often the other half's are
     # passed.
     for variable in np.unique(layout.variable[piled_low | piled_high]):
@@ -182,13 +189,13 @@ def _score(
             if not last:
                 for j in range(lanes):
                     score = _distance(values[cell, j], middle, down, up, low, high, toll)
-                    largest[target, j] = _larger(largest[target, j], score)
+                    largest[target, j] = larger_score(largest[target, j], score)
                 continue
             for j in range(lanes):
                 score = _distance(values[cell, j], middle, down, up, low, high, toll)
                 nearest[j] = nearest[j] if (i > 0) & (nearest[j] < score) else score
         for j in range(lanes if last else 0):
-            largest[target, j] = _larger(largest[target, j], nearest[j])
+            largest[target, j] = larger_score(largest[target, j], nearest[j])
 
 
 @subroutine(inline=True)
@@ -201,13 +208,6 @@ def _distance(
     return distance * (up if distance > 0 else down) + (toll if is_past_limit else 0.0)
 
 
-@subroutine(inline=True)
-def _larger(so_far: float, score: float) -> float:
-    """Take the larger score. NaN counts as infinite."""
-    score = score if score < np.inf else np.inf
-    return score if score > so_far else so_far
-
-
 @kernel
 def _compare(values: Array, lower: Array, upper: Array, outside: Array) -> None:
     for cell in range(len(values)):
@@ -216,3 +216,12 @@ def _compare(values: Array, lower: Array, upper: Array, outside: Array) -> None:
             low, high = lower[cell, i], upper[cell, i]
             for j in range(len(row)):
                 target[j] = ((i == 0) | target[j]) & ~((row[j] >= low) & (row[j] <= high))
+
+
+@kernel
+def _compare_by_trajectory(paths: Array, lower: Array, upper: Array) -> Array:
+    outside = np.empty(paths.shape, np.bool_)
+    for j in range(len(paths)):
+        for cell in range(paths.shape[1]):
+            outside[j, cell] = ~((paths[j, cell] >= lower[cell]) & (paths[j, cell] <= upper[cell]))
+    return outside

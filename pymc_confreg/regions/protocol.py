@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.regions.support import Support
 
@@ -103,6 +103,14 @@ class Region(Protocol):
         ]
 
 
+@subroutine(inline=True)
+def larger_score(so_far: float, score: float) -> float:
+    """Take the larger score. NaN counts as infinite."""
+    score = score if score < np.inf else np.inf
+    # Without the sum, compilers store only what has changed, which is several times slower.
+    return (score if score > so_far else so_far) + 0.0
+
+
 @kernel
 def largest_by(scores: Array, label: Array, count: int) -> Array:
     """Take the maximum of the rows that share a label. NaN counts as infinite."""
@@ -110,8 +118,7 @@ def largest_by(scores: Array, label: Array, count: int) -> Array:
     for i in range(len(scores)):
         row, target = scores[i], largest[label[i]]
         for j in range(len(row)):
-            score = row[j] if row[j] == row[j] else np.inf
-            target[j] = score if score > target[j] else target[j]
+            target[j] = larger_score(target[j], row[j])
     return largest
 
 

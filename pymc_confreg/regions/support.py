@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class Support:
             np.where(layout.n_states > 0, -np.inf, low), np.where(layout.n_states > 0, np.inf, high)
         )
 
-    @property
+    @cached_property
     def is_limited(self) -> bool:
         """Whether any cell has a limit."""
         return bool(self.low.max() > -np.inf or self.high.min() < np.inf)

@@ -84,6 +84,11 @@ class FittedRegion:
         """The outer upper edge."""
         return self.layout.dataset(np.fmax.reduce(self.pieces[1], axis=1))
 
+    @property
+    def takes_any_order(self) -> bool:
+        """Whether it only compares values, which is as fast whichever way they lie in memory."""
+        return self.geometry.limits() is not None
+
     def outside(self, values: Array, has_nan: bool = True) -> Array:
         """Mark the cells at which screened trajectories are outside."""
         outside = self.geometry.outside(values)
@@ -94,13 +99,15 @@ class FittedRegion:
         screened, nonfinite, _ = self.support.screen(values)
         return self.outside(screened, nonfinite > 0)
 
-    def read(self, paths: Any, partial: bool = False) -> tuple[Array, xr.DataArray]:
+    def read(
+        self, paths: Any, partial: bool = False, any_order: bool = False
+    ) -> tuple[Array, xr.DataArray]:
         """Return a user's trajectories as a matrix, and an array with the labels that count them."""
-        values, counter = read_paths(self.layout, paths, partial)
+        values, counter = read_paths(self.layout, paths, partial, any_order)
         return self.fixed.unrounded(values) if self.fixed else values, counter
 
     def _exits(self, paths: Any, partial: bool) -> tuple[Array, xr.DataArray]:
-        values, counter = self.read(paths, partial)
+        values, counter = self.read(paths, partial, self.takes_any_order)
         if partial and not self.geometry.judges_steps:
             raise ConfregError(
                 "A Constraint cannot judge part of a trajectory. Pass whole ones, or use a Band."

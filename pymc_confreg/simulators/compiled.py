@@ -196,9 +196,19 @@ def _tabulate(values: Sequence[Value], n_draws: int) -> list[Array]:
         value: value.table for value in values if isinstance(value, Parameter)
     }
     if computed := [value for value in values if value not in tables]:
+        tables |= {
+            value: np.empty((n_draws, *value.shape), value.probe.dtype) for value in computed
+        }
+        start = 0
         # Copies, since a view of a few entries would keep all of its piece alive.
-        pieces = per_draw(computed, n_draws, lambda *arrays: [np.array(x) for x in arrays])
-        tables |= zip(computed, map(np.concatenate, zip(*pieces, strict=True)), strict=True)
+        for piece in per_draw(computed, n_draws, lambda *arrays: [np.array(x) for x in arrays]):
+            for value, rows in zip(computed, piece, strict=True):
+                # A later draw may be NaN where the first is a whole number.
+                tables[value] = tables[value].astype(
+                    np.result_type(tables[value], rows), copy=False
+                )
+                tables[value][start : start + len(rows)] = rows
+            start += len(piece[0])
     return [tables[value] for value in values]
 
 

@@ -2,6 +2,7 @@
 
 import numba
 import numpy as np
+import pymc as pm
 import pytest
 from scipy import stats
 
@@ -78,3 +79,12 @@ def test_a_row_of_normals_is_its_words_placed_in_their_layers():
     is_redrawn = normals != points
     assert all(is_redrawn[:, place::8].any() for place in range(8))
     assert not is_redrawn[~is_sure].all()
+
+
+@pytest.mark.parametrize("limits", [(0, np.inf), (-1, 0.5), (5, np.inf), (-np.inf, -30), (2, 2.01)])
+def test_truncated_normals(limits):
+    parameters = [np.array([value], dtype=float) for value in (1, 2, *limits)]
+    exact = pm.TruncatedNormal.rv_op.rng_fn
+    values = variates.truncated_normal(exact, np.random.default_rng(0), *parameters, (50_000,))
+    law = stats.truncnorm(*(np.array(limits) - 1) / 2, loc=1, scale=2)
+    assert stats.kstest(values, law.cdf).pvalue > RISK

@@ -10,6 +10,8 @@ from scipy import stats
 
 import pymc_confreg as cr
 from benchmarks.shapes import PROCESSES, SHAPES, relative_sizes
+from pymc_confreg.layout.cells import Layout
+from pymc_confreg.regions.candidates import Candidates
 from tests.helpers import RISK, assert_share, noise, walk
 
 
@@ -273,3 +275,32 @@ def test_monitoring_leaves_no_value_unchecked():
     ):
         with pytest.raises(ValueError, match="would go unchecked"):
             result.contains(wrong, partial=True)
+
+
+def wide_design(monkeypatch):
+    monkeypatch.setattr("pymc_confreg.regions.design._PIECE_VALUES", 1000)
+    monkeypatch.setattr("pymc_confreg.regions.design._MOST_SORTED_VALUES", 0)
+    layout = Layout(xr.Dataset({"y": (("firm", "time"), np.zeros((3, 20)))}), by=["firm"])
+    return cr.Design.clean(np.random.default_rng(0).normal(size=(60, 200)), layout, 0.05)
+
+
+def test_a_large_design_has_the_ranks_of_a_sort(monkeypatch):
+    design = wide_design(monkeypatch)
+    for rank in (0, 2, 37, 100, 199):
+        np.testing.assert_array_equal(design.at_rank(rank), np.sort(design.values)[:, rank])
+
+
+def test_candidates_give_the_worst_scores_under_any_weights(monkeypatch):
+    design, rng = wide_design(monkeypatch), np.random.default_rng(1)
+    values = design.values
+    largest = np.abs(values).reshape(3, 20, -1).max(axis=1)
+    candidates = Candidates(design, lambda cells: values[cells], largest, count=25)
+    edge = 2 * np.arange(60)[:, None] + (values > 0)
+    for spread in (0.0, 0.1, 2.0, 0.1):
+        weights = np.exp(spread * rng.normal(size=(60, 2)))
+        scores = (np.abs(values) / weights.ravel()[edge]).reshape(3, 20, -1)
+        worst = np.argsort(-scores.max(axis=1))[:, :25]
+        setting = np.take_along_axis(edge.reshape(3, 20, -1), scores.argmax(axis=1)[:, None], 1)
+        falling, edges = candidates.worst(weights)
+        np.testing.assert_allclose(falling, np.take_along_axis(scores.max(axis=1), worst, 1), 1e-6)
+        np.testing.assert_array_equal(edges, np.take_along_axis(setting[:, 0], worst, 1))
