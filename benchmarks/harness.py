@@ -1,6 +1,5 @@
 """Timing beside peers. Every case runs in a process of its own, so that first calls and memory are real."""
 
-import argparse
 import json
 import logging
 import os
@@ -108,43 +107,39 @@ def in_new_process(name, *flags, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def main():
-    parser = argparse.ArgumentParser(description="Time every entry point beside its peers.")
-    parser.add_argument(
-        "only", nargs="*", default=[""], help="run the cases whose name has one of these texts"
-    )
-    parser.add_argument(
-        "--cold", action="store_true", help="also time the first call with empty compile caches"
-    )
-    parser.add_argument("--child", help=argparse.SUPPRESS)
-    parser.add_argument("--first-only", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.child:
-        print(json.dumps(measure(arguments.child, arguments.first_only)))
-        return
-    rows = {}
-    for name in (name for name in CASES if any(text in name for text in arguments.only)):
+def named(texts):
+    """List the cases whose name has one of some texts. A text that none has is a mistake."""
+    if unknown := [text for text in texts if not any(text in name for name in CASES)]:
+        sys.exit(f"No case has {unknown} in its name. See them all with --list.")
+    return [name for name in CASES if any(text in name for text in texts)]
+
+
+def figures(name, with_cold):
+    row = in_new_process(name)
+    if with_cold:
+        with tempfile.TemporaryDirectory() as empty:
+            caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
+            row["cold"] = in_new_process(name, "--first-only", **caches)["first"]
+    peers = sorted(row.pop("peers").items(), key=lambda item: item[1])
+    ratios = {peer: round(took / row["warm"], 1) for peer, took in peers}
+    return row | {"ratio": min(ratios.values(), default=np.nan), "peers": ratios}
+
+
+def run(names, with_cold):
+    """Print a table of some cases, and return a line for each that failed."""
+    rows, faults = {}, []
+    for name in names:
         try:
-            row = in_new_process(name)
+            rows[name] = figures(name, with_cold)
         except RuntimeError as error:
+            faults.append(f"{name} failed")
             print(f"{name} failed: {str(error)[-1500:]}", file=sys.stderr)
-            continue
-        if arguments.cold:
-            with tempfile.TemporaryDirectory() as empty:
-                caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
-                row["cold"] = in_new_process(name, "--first-only", **caches)["first"]
-        peers = row.pop("peers")
-        ratios = {
-            peer: round(took / row["warm"], 1)
-            for peer, took in sorted(peers.items(), key=lambda item: item[1])
-        }
-        rows[name] = row | {"ratio": min(ratios.values(), default=np.nan), "peers": ratios}
-        print(name, rows[name], file=sys.stderr, flush=True)
-    print(
-        pd.DataFrame.from_dict(rows, orient="index")
-        .sort_values("ratio")
-        .to_string(float_format="{:.3g}".format)
-    )
+        else:
+            print(name, rows[name], file=sys.stderr, flush=True)
+    if rows:
+        table = pd.DataFrame.from_dict(rows, orient="index").sort_values("ratio")
+        print(table.to_string(float_format="{:.3g}".format))
+    return faults
 
 
 def one_core():

@@ -11,6 +11,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from pymc_confreg.caching import keep_on_disk
+from pymc_confreg.inlined import subroutine_options
 
 type Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -37,7 +38,7 @@ def subroutine(
     if function is None:
         return partial(subroutine, allocates=allocates, inline=inline)
     options = {"error_model": "numpy", "_nrt": allocates, "forceinline": inline}
-    return register_jitable(no_cfunc_wrapper=True, **options)(function)
+    return register_jitable(no_cfunc_wrapper=True, **options, **subroutine_options())(function)
 
 
 @contextlib.contextmanager

@@ -97,6 +97,20 @@ def scale_four(_: Any, values: Any, words: Any, first: Any, table: Any, mask: An
 
 
 @intrinsic
+def count_four_at_most(_: Any, values: Any, first: Any, limit: Any) -> Any:
+    """Count which of four values from ``first`` on are at most ``limit``, in one comparison."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _vector_at(builder, _address(context, builder, values, *arguments[:2]), 4)
+        four = builder.load(address, align=_FLOAT_BYTES)
+        one = builder.insert_element(four.type(None), arguments[2], ir.IntType(32)(0))
+        holds = builder.fcmp_ordered("<=", four, _shuffled(builder, one, one, [0] * 4))
+        return builder.ctpop(builder.zext(builder.bitcast(holds, ir.IntType(4)), ir.IntType(64)))
+
+    return types.int64(values, types.intp, types.float64), generate
+
+
+@intrinsic
 def is_rare(_: Any, condition: Any) -> Any:
     """Pass on a condition that seldom holds, so that its branch is kept out of a loop's way."""
 

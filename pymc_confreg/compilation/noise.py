@@ -28,6 +28,7 @@ from pymc_confreg.compilation.graph import (
 
 # PyMC takes weights as summing to 1 by `isclose`, with its default tolerances.
 _SUM_TOLERANCE = 1e-5 + 1e-8
+_OWN_WITH_PARAMETERS = (variates.standard_gamma, variates.poisson, variates.truncated_normal)
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Draw(ops.Operation):
     @property
     def is_watched(self) -> bool:
         """Whether it has parameters that it may reject."""
-        return bool(self.dtypes) or self.sampler in (variates.standard_gamma, variates.poisson)
+        return bool(self.dtypes) or self.sampler in _OWN_WITH_PARAMETERS
 
     def along(self, axis: int, shape: ops.Shape, inputs: Sequence[ops.Shape]) -> ops.Axes | None:
         """Follow the axes that count independent draws."""
@@ -145,6 +146,10 @@ def _poisson(size: Sequence[int], mean: Value) -> Value:
     return apply(Draw(tuple(size), variates.poisson, own=True), mean)
 
 
+def _truncated_normal(size: Sequence[int], *law: Value) -> Value:
+    return apply(Draw(tuple(size), variates.truncated_normal, own=True), *law)
+
+
 def categorical(size: Sequence[int], p: Value, sums_to_one: bool = False) -> Value:
     """Draw the index of a category by inverting the running sum of the weights ``p``."""
     last = len(p.shape) - 1
@@ -220,6 +225,7 @@ FROM_STANDARD_NOISE: dict[str, Callable[..., Value]] = {
     "normal": lambda size, loc, scale: _placed(loc, scale, normal(size)),
     "halfnormal": lambda size, loc, scale: _placed(loc, scale, elementwise(np.abs, normal(size))),
     "lognormal": lambda size, loc, scale: elementwise(np.exp, _placed(loc, scale, normal(size))),
+    "truncated_normal": _truncated_normal,
     "uniform": _between,
     "exponential": lambda size, scale: (
         valid_scale(scale) * _standard(_Rng.standard_exponential, size)

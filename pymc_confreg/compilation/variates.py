@@ -2,14 +2,14 @@
 
 Bits come from SFC64 streams that the generator seeds. They advance together, which vectorises. The
 normal is the ziggurat of Marsaglia and Tsang (2000), with more layers than NumPy's and no branch
-for the sign. Where two scenarios share their noise, gamma and Poisson variates all come from the
+for the sign. Where two scenarios share their noise, gamma, Poisson and truncated variates all come from the
 generator, which keeps them in step.
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
+import scipy
 
 from pymc_confreg.arrays import WANTS_KERNELS, Array, kernel, read_only, subroutine
 from pymc_confreg.compilation import machine
@@ -21,8 +21,8 @@ ROW = 2 * _STREAMS
 # Below this many values, seeding the streams costs more than they save.
 _FEWEST = 4096
 _LAYERS = 1024
-# So many normals take a fraction of the time of one truncated normal of SciPy's.
-_TRUNCATION_TRIES = 32
+# So many normals take less time than one quantile of a truncated normal.
+_TRUNCATION_TRIES = 8
 # Where the tail starts: the value at which the layers, of equal area, close exactly at the mode.
 _TAIL = 4.038849846109505
 
@@ -175,23 +175,27 @@ def _flat(parameter: Array, shape: tuple[int, ...]) -> Array:
     ).reshape(-1)
 
 
-def truncated_normal(
-    exact: Callable[..., Array],
-    rng: np.random.Generator,
-    mean: Array,
-    sd: Array,
-    lower: Array,
-    upper: Array,
-    size: tuple[int, ...],
-) -> Array:
-    """Draw normals until they fit. The slow sampler ``exact`` takes the rest, and any refusal."""
-    if isinstance(rng, SharedNoise) or math.prod(size) < _FEWEST or not WANTS_KERNELS.get():
-        return exact(rng, mean, sd, lower, upper, size)
-    parameters = [_flat(parameter, size) for parameter in (mean, sd, lower, upper)]
-    values = _try_truncated(new_streams(rng), *parameters)
-    if len(left := np.flatnonzero(np.isnan(values))):
-        values[left] = exact(rng, *(parameter[left] for parameter in parameters), left.shape)
-    return values.reshape(size)
+def truncated_normal(rng: np.random.Generator, shape: tuple[int, ...], *law: Array) -> Array:
+    """Draw normals of a (mean, sd, lower, upper): a few plain tries, and inversion for the rest."""
+    parameters = [_flat(parameter, shape) for parameter in law]
+    if isinstance(rng, SharedNoise) or math.prod(shape) < _FEWEST or not WANTS_KERNELS.get():
+        values = np.full(math.prod(shape), np.nan)
+    else:
+        values = _try_truncated(new_streams(rng), *parameters)
+    left = np.flatnonzero(np.isnan(values))
+    values[left] = _truncated_quantiles(rng.random(len(left)), *(one[left] for one in parameters))
+    return values.reshape(shape)
+
+
+def _truncated_quantiles(share: Array, mean: Array, sd: Array, lower: Array, upper: Array) -> Array:
+    """Invert in logarithms, mirrored to the left of the mean, where far tails stay exact."""
+    is_mirrored = lower - mean > mean - upper
+    scale = np.where(is_mirrored, -sd, sd)
+    from_lower = scipy.special.log_ndtr((lower - mean) / scale) + np.log1p(-share)
+    from_upper = scipy.special.log_ndtr((upper - mean) / scale) + np.log(share)
+    values = mean + scale * scipy.special.ndtri_exp(np.logaddexp(from_lower, from_upper))
+    is_valid = (sd > 0) & (lower < upper) & np.isfinite(values)
+    return np.where(is_valid, values.clip(lower, upper), np.nan)
 
 
 @kernel

@@ -13,6 +13,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pymc_confreg.arrays import Array, kernel, read_only
 from pymc_confreg.binding.bound import BoundModel
 from pymc_confreg.binding.kinds import time_axis, with_aligned_draws
+from pymc_confreg.compilation import machine
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.graph import (
     Value,
@@ -49,8 +50,8 @@ time_axis.register(HiddenMarkovRV, lambda op, variable: variable.ndim - op.ndim_
 
 def _last_filtered(ends: Array, log_lik: Array, P: Array, first: Array) -> Array:
     """Return the filtered law of each sequence at its step in ``ends``."""
-    filtered = recursions.forward_backward(*as_stack(log_lik, P, first))[-1]
-    last = filtered[np.arange(len(filtered)), np.resize(ends, len(filtered))]
+    stack = as_stack(log_lik, P, first)
+    last = recursions.filtered_at(*stack, np.resize(ends, len(stack[0])))
     return last.reshape(-1, *log_lik.shape[1:-2], log_lik.shape[-1])
 
 
@@ -61,7 +62,8 @@ def _smoothed(log_lik: Array, P: Array, first: Array) -> Array:
 
 def _by_sequence(x: Array, batch: tuple[int, ...], core: int, lanes: int) -> Array:
     """Shape an array as (sequence, *core axes, lane)."""
-    full = np.broadcast_to(x, (*batch, *x.shape[-1 - core : -1], lanes))
+    shape = (*batch, *x.shape[-1 - core : -1], lanes)
+    full = x if x.shape == shape else np.broadcast_to(x, shape)
     return read_only(full).reshape(math.prod(batch), *full.shape[len(batch) :])
 
 
@@ -102,19 +104,13 @@ def _walk(start: Array, running: Array, uniforms: Array, states: Array) -> None:
                 u, after = uniforms[sequence, t, first:], states[sequence, t, first:]
                 for lane in range(count):
                     row = (lane * k + now[lane]) * width
-                    state = _passed(tile, row, u[lane])
-                    for more in range(4, width, 4):
-                        state += _passed(tile, row + more, u[lane])
-                    now[lane], after[lane] = state, state + 0.0 * origin[lane]
-
-
-@kernel(inline="always")
-def _passed(sums: Array, at: int, u: float) -> int:
-    """Count which of four running sums are at most ``u``."""
-    total = 0
-    for j in range(4):
-        total += sums[np.uint64(at + j)] <= u
-    return total
+                    state = machine.count_four_at_most(tile, row, u[lane])
+                    if machine.is_rare(width > 4):
+                        for more in range(4, width, 4):
+                            state += machine.count_four_at_most(tile, row + more, u[lane])
+                    now[lane] = state
+                for lane in range(count):
+                    after[lane] = np.int32(now[lane]) + 0.0 * origin[lane]
 
 
 class _ByState(ops.Operation):

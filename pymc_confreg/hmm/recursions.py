@@ -189,6 +189,18 @@ def forward_backward(
 
 
 @kernel
+def filtered_at(log_lik: Array, P: Array, first: Array, ends: Array) -> Array:
+    """Return the filtered law of each of a stack of sequences, at its step in ``ends``."""
+    count, n, k = log_lik.shape
+    laws, last = new_laws(n, k), np.empty((count, k))
+    for s in range(count):
+        forward(log_lik[s], P[s], first[s], laws)
+        for j in range(k):
+            last[s, j] = laws.filtered[ends[s], j]
+    return last
+
+
+@kernel
 def sample_backward(log_lik: Array, P: Array, first: Array, uniforms: Array) -> Array:
     """Draw a path for each of a stack of sequences, given all its observations."""
     count, n, k = log_lik.shape

@@ -2,7 +2,6 @@
 
 import numba
 import numpy as np
-import pymc as pm
 import pytest
 from scipy import stats
 
@@ -84,7 +83,18 @@ def test_a_row_of_normals_is_its_words_placed_in_their_layers():
 @pytest.mark.parametrize("limits", [(0, np.inf), (-1, 0.5), (5, np.inf), (-np.inf, -30), (2, 2.01)])
 def test_truncated_normals(limits):
     parameters = [np.array([value], dtype=float) for value in (1, 2, *limits)]
-    exact = pm.TruncatedNormal.rv_op.rng_fn
-    values = variates.truncated_normal(exact, np.random.default_rng(0), *parameters, (50_000,))
     law = stats.truncnorm(*(np.array(limits) - 1) / 2, loc=1, scale=2)
+    values = variates.truncated_normal(np.random.default_rng(0), (50_000,), *parameters)
     assert stats.kstest(values, law.cdf).pvalue > RISK
+    shares = np.linspace(0.001, 0.999, 20)
+    quantiles = variates._truncated_quantiles(shares, *parameters)
+    np.testing.assert_allclose(quantiles, law.ppf(shares), rtol=1e-9)
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_invalid_truncated_normals_are_nan(size):
+    rng = np.random.default_rng(0)
+    laws = [(0, -1, -1, 1), (0, 0, -1, 1), (0, 1, 1, -1), (0, 1, np.nan, 1), (np.inf, 1, 0, 1)]
+    with np.errstate(all="ignore"):
+        for law in laws:
+            assert np.isnan(variates.truncated_normal(rng, (size,), *np.array(law, float))).all()

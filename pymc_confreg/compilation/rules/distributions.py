@@ -1,7 +1,6 @@
 """The shapes and samplers of random variables."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.simulator import SimulatorRV
 from pytensor.graph.basic import Apply
 
-from pymc_confreg.compilation import variates
 from pymc_confreg.compilation.graph import Value, apply
 from pymc_confreg.compilation.noise import FROM_STANDARD_NOISE, Draw
 from pymc_confreg.compilation.rules.registry import is_boxed, whole
@@ -63,9 +61,7 @@ def lower_draw(
     dtypes = tuple(source.dtype for source in node.inputs[2:])
     try:
         core_shape = _core_shape(op, batch, parameters, dtypes)
-        draw = Draw(
-            batch, _sampler(op), dtypes, core_shape, one_by_one=is_foreign, joint=is_foreign
-        )
+        draw = Draw(batch, op.rng_fn, dtypes, core_shape, one_by_one=is_foreign, joint=is_foreign)
         return apply(draw, *checked)
     except NotImplementedError as error:
         raise ModelError(
@@ -73,12 +69,6 @@ def lower_draw(
             "random method. Pass a trace that has it, or give its CustomDist a dist or random "
             "argument."
         ) from error
-
-
-def _sampler(op: Any) -> Callable[..., Any]:
-    if _is_standard(op) and op.name == "truncated_normal":
-        return functools.partial(variates.truncated_normal, op.rng_fn)
-    return op.rng_fn
 
 
 def _core_shape(
