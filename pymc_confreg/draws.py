@@ -120,12 +120,12 @@ class Draws:
         """Measure the varying quantities, as (quantity, chain, draw), a few at a time."""
         tables = {name: values.reshape(len(values), -1) for name, values in self.values.items()}
         pieces = [
-            (name, list(columns))
+            (name, np.array(columns))
             for name, table in tables.items()
             for columns in itertools.batched(np.flatnonzero(_varies(table)), _AT_ONCE, strict=False)
         ]
 
-        def measured(piece: tuple[str, list[int]]) -> tuple[float, str]:
+        def measured(piece: tuple[str, Array]) -> tuple[float, str]:
             name, columns = piece
             x = np.ascontiguousarray(tables[name][:, columns].T, dtype=float)
             return measure(x.take(grid, axis=1)), name

@@ -8,7 +8,7 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.layout.limits import Limits
 from pymc_confreg.regions.protocol import any_by
 from pymc_confreg.results.fitted import FittedRegion
-from pymc_confreg.simulators.protocol import Simulator, Stepper
+from pymc_confreg.simulators.protocol import ExitFinder, Simulator
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,16 +29,16 @@ class Misses:
             return ~any_by(outside, layout.part, layout.n_parts)
         return layout.first_steps(outside, layout.part, layout.n_parts)
 
-    def stepper(self, simulator: Simulator) -> Stepper | None:
+    def exit_finder(self, simulator: Simulator) -> ExitFinder | None:
         """Ask a simulator for the same answers without the trajectories, if the region allows."""
         layout = self.region.layout
-        edges = self.region.geometry.limits()
+        edges = self.region.geometry.as_limits()
         if edges is None or layout.states or self.region.support.is_limited:
             return None
         step = layout.step if self.n_steps > 1 else np.zeros(layout.size, dtype=int)
         names = tuple(layout.names)
         limits = Limits(names, *edges, step, layout.part, self.n_steps, layout.n_parts)
-        return simulator.narrowed(layout.sources).stepper(limits)
+        return simulator.narrowed(layout.sources).exit_finder(limits)
 
     def with_joint_rows(self, first: Array) -> Array:
         """Add a row for each group, of all its variables together."""

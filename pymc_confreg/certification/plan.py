@@ -199,16 +199,16 @@ class Plan:
         self, misses: Misses, keep: Callable[[Array, Array], T], pointwise: Sequence[Region] = ()
     ) -> AbstractContextManager[Iterator[tuple[Tally, T]]]:
         """Give each block's tally, and ``keep(first, numbers)`` of its steps of first miss."""
-        stepper = misses.stepper(self.study.simulator)
+        exit_finder = misses.exit_finder(self.study.simulator)
 
         def from_values(values: Array, numbers: Array, has_nan: bool) -> T:
             return keep(misses.with_joint_rows(misses.first(values, has_nan)), numbers)
 
         def from_steps(index: Array, rng: np.random.Generator, numbers: Array) -> T | None:
-            first = stepper(index, rng) if stepper else None
+            first = exit_finder(index, rng) if exit_finder else None
             return None if first is None else keep(misses.with_joint_rows(first), numbers)
 
-        shortcut = from_steps if stepper else None
+        shortcut = from_steps if exit_finder else None
         return self.blocks(from_values, pointwise, shortcut, misses.region.takes_any_order)
 
     def count(self, misses: Misses, pointwise: Sequence[Region] = ()) -> tuple[Tally, Array, Array]:

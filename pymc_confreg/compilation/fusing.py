@@ -6,6 +6,7 @@ outputs that are read, in the order in which they are read.
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,16 @@ type Readers = dict[int, list[tuple[Any, int, int]]]
 
 def fused(program: Program) -> Program:
     """Return a program whose outputs have the same law, and take fewer trips through memory."""
+    return storing_less(_with_each(program, Draw, _left_to_loop))
+
+
+def storing_less(program: Program) -> Program:
+    """Return a program with the very same outputs, whose loops write only what is read."""
+    return _with_each(program, Loop, _writing_for)
+
+
+def _with_each(program: Program, kind: type, rewrite: Callable[..., ops.Operation]) -> Program:
+    """Put ``rewrite(operation, slot, readers)`` in place of each operation of a kind."""
     readers: Readers = defaultdict(list)
     for operation, sources, target, _ in program.steps:
         for place, source in enumerate(sources):
@@ -33,22 +44,20 @@ def fused(program: Program) -> Program:
     for slot in program.outputs:
         readers[slot].append((None, 0, slot))
 
-    faster = copy.copy(program)
-    faster.steps = []
+    rewritten = copy.copy(program)
+    rewritten.steps = []
     for operation, sources, target, spent in program.steps:
-        if isinstance(operation, Loop):
-            operation = _writing_for(operation, target, readers)
-        elif isinstance(operation, Draw):
-            operation = _left_to_loop(operation, target, readers)
-        faster.steps.append((operation, sources, target, spent))
-    return faster
+        if isinstance(operation, kind):
+            operation = rewrite(operation, target, readers)
+        rewritten.steps.append((operation, sources, target, spent))
+    return rewritten
 
 
 def _writing_for(loop: Loop, slot: int, readers: Readers) -> Loop:
     """Make a loop write its outputs as their readers want them."""
     if loop.roller is None:
         return loop
-    after = defaultdict(list)
+    after: dict[int, list[Any]] = defaultdict(list)
     for pick, _, target in readers[slot]:
         after[pick.which] += [operation for operation, _, _ in readers[target]]
     outputs = list(loop.roller.outputs)

@@ -9,13 +9,14 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation import operations as ops
 from pymc_confreg.compilation.faults import Spoil
-from pymc_confreg.compilation.fusing import fused
+from pymc_confreg.compilation.fusing import storing_less
 from pymc_confreg.compilation.graph import Program
 from pymc_confreg.compilation.recurrence import Loop
 from pymc_confreg.compilation.rolling import Judge
@@ -90,7 +91,7 @@ def _origin(program: Program, slot: int) -> _Origin | None:
         return None
     if isinstance(operation, Spoil):
         return copy.replace(before, faults=(*before.faults, sources[1]))
-    indices = [program.constant(source) for source in sources[1:]]
+    indices: list[Any] = [program.constant(source) for source in sources[1:]]
     if any(index is None for index in indices):
         return None
     return copy.replace(before, positions=operation(before.positions, *indices))
@@ -111,4 +112,4 @@ def _judging(
         judging.steps.append((operation, sources, target, spent))
     # A loop gives its first exits last.
     exits = [judging.add(ops.Pick(-1), slot) for slot in cells]
-    return fused(judging.giving([*exits, *faults]))
+    return storing_less(judging.giving([*exits, *faults]))

@@ -70,9 +70,21 @@ class Runner:
     ) -> Array:
         """Return a whole batch as one (cell, trajectory) matrix."""
         values = np.empty((batch.layout.size, batch.n))
-        with self.map(batch, lambda block, numbers: (prepare(block), numbers[0])) as blocks:
-            for block, start in blocks:
-                values[:, start : start + block.shape[1]] = block
+
+        def prepared(block: Array, numbers: Array) -> tuple[Array, int]:
+            return prepare(block), numbers[0]
+
+        def store(block: Array, start: int) -> None:
+            values[:, start : start + block.shape[1]] = block
+
+        if self.executor is None:
+            # Threads store their own blocks, so that none waits in memory for its turn.
+            with self.map(batch, lambda *block: store(*prepared(*block))) as done:
+                deque(done, maxlen=0)
+        else:
+            with self.map(batch, prepared) as blocks:
+                for block, start in blocks:
+                    store(block, start)
         return values
 
 

@@ -63,7 +63,7 @@ class Design:
     def _finite_deciles(self) -> list[Array]:
         """Return the first, middle and last decile of each cell's values that are not NaN."""
         shares = (0.1, 0.5, 0.9)
-        if not np.isnan(self.quantile(1)).any():
+        if np.isfinite([self.quantile(0), self.quantile(1)]).all():
             return [self.quantile(share) for share in shares]
         last = np.maximum((~np.isnan(self.ordered)).sum(axis=1), 1) - 1
         cells = np.arange(len(last))

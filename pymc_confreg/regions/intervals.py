@@ -117,13 +117,13 @@ class Intervals(Region):
 
     def outside(self, values: Array) -> Array:
         """Compare with the edges themselves."""
-        if (limits := self.limits()) and not values.flags.c_contiguous:
+        if (limits := self.as_limits()) and not values.flags.c_contiguous:
             return _compare_by_trajectory(values.T, *limits).T
         outside = np.empty(values.shape, dtype=bool)
         _compare(values, self.lower, self.upper, outside)
         return outside
 
-    def limits(self) -> tuple[Array, Array] | None:
+    def as_limits(self) -> tuple[Array, Array] | None:
         """Return the edges of a band."""
         return (self.lower[:, 0], self.upper[:, 0]) if self.lower.shape[1] == 1 else None
 

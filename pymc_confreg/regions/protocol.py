@@ -74,7 +74,7 @@ class Region(Protocol):
         """Return the lower and upper ends, (cell, piece), of disjoint intervals; NaN for unused pieces."""
         raise NotImplementedError
 
-    def limits(self) -> tuple[Array, Array] | None:
+    def as_limits(self) -> tuple[Array, Array] | None:
         """Return each cell's lower and upper end, if ``outside`` is exactly a comparison with them."""
         return None
 

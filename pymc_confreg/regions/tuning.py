@@ -41,7 +41,7 @@ def tune(
     left = np.minimum(place.astype(int), n_knots - 2)
     right_share = (place - left)[:, None]
     knot = (2 * owner[example, None] + [0, 1]) * n_knots + left[:, None]
-    edge_kinds = (2 * kind[:, None] + [0, 1]).ravel()
+    edge_kinds: Array = (2 * kind[:, None] + [0, 1]).ravel()
 
     def shares(by_cell: Array) -> Array:
         by_kind = np.bincount(edge_kinds, by_cell.ravel()).reshape(-1, 2)

@@ -87,7 +87,7 @@ class FittedRegion:
     @property
     def takes_any_order(self) -> bool:
         """Whether it only compares values, which is as fast whichever way they lie in memory."""
-        return self.geometry.limits() is not None
+        return self.geometry.as_limits() is not None
 
     def outside(self, values: Array, has_nan: bool = True) -> Array:
         """Mark the cells at which screened trajectories are outside."""

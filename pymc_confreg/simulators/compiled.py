@@ -14,7 +14,7 @@ from pytensor.tensor.random.op import RNGConsumerOp
 
 from pymc_confreg.arrays import Array, lanes_first, lanes_last
 from pymc_confreg.compilation.faults import with_faults_shown
-from pymc_confreg.compilation.fusing import fused
+from pymc_confreg.compilation.fusing import fused, storing_less
 from pymc_confreg.compilation.graph import Program, Value, Varies, ancestors, widen
 from pymc_confreg.compilation.lowering import Lowering
 from pymc_confreg.compilation.operations import spread
@@ -23,7 +23,7 @@ from pymc_confreg.draws import Draws, flat_draws, repeats_in
 from pymc_confreg.errors import ModelError
 from pymc_confreg.layout.limits import Limits
 from pymc_confreg.simulators.function import Parameters
-from pymc_confreg.simulators.protocol import Pair, Simulator, Stepper
+from pymc_confreg.simulators.protocol import ExitFinder, Pair, Simulator
 from pymc_confreg.threads import on_threads
 from pymc_confreg.trace import Trace
 
@@ -99,15 +99,15 @@ class GraphSimulator(Simulator):
             narrower = copy.copy(self)
             narrower.names = list(kept)
             narrower.outputs = self.outputs[list(kept)]
-            narrower.program = fused(self.program.giving(self._slots(kept)))
+            narrower.program = storing_less(self.program.giving(self._slots(kept)))
             narrower._narrower = {}
             self._narrower[kept] = narrower
         return self._narrower[kept]
 
-    def stepper(self, limits: Limits) -> Stepper | None:
+    def exit_finder(self, limits: Limits) -> ExitFinder | None:
         """Test the limits inside the loops, if all outputs come straight from compiled ones."""
         plan = stepping(self.program, self._slots(limits.names), limits)
-        return plan and functools.partial(_first_exits, plan, self.tables)
+        return functools.partial(_first_exits, plan, self.tables) if plan else None
 
     def _slots(self, names: Sequence[str]) -> list[int]:
         return [self.program.outputs[self.names.index(name)] for name in names]

@@ -22,7 +22,7 @@ COST_PER_VALUE = 20
 REQUEST_ATTRS = ("on_request", "is_extra")
 
 type Block = Mapping[str, Array]
-type Stepper = Callable[[Array, np.random.Generator], Array | None]
+type ExitFinder = Callable[[Array, np.random.Generator], Array | None]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Simulator(Protocol):
         """Return a simulator that gives the same trajectories of some outputs, and may skip others."""
         return self
 
-    def stepper(self, limits: Limits) -> Stepper | None:
+    def exit_finder(self, limits: Limits) -> ExitFinder | None:
         """Offer a function that finds first exits step by step, and stores no trajectory.
 
         It gets the arguments of ``sample``, and returns integers shaped (row, trajectory) for the

@@ -3,6 +3,7 @@
 import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
@@ -73,14 +74,16 @@ def test_first_exits_are_those_of_the_stored_trajectories(kind):
     everything = list(simulator.outputs)
     for names in (everything[::-1], everything[:1], everything[-1:]):
         limits = random_limits(simulator, names)
-        stepper = cloudpickle.loads(cloudpickle.dumps(simulator.narrowed(names).stepper(limits)))
+        exit_finder = cloudpickle.loads(
+            cloudpickle.dumps(simulator.narrowed(names).exit_finder(limits))
+        )
         for lanes in (7, 128, 301):
             index = np.arange(lanes) * (simulator.draws is not None)
             paths = simulator.sample(index, np.random.default_rng(2))
             values = np.hstack([paths[name].reshape(lanes, -1) for name in names])
             steps = np.where((values < limits.lower) | (values > limits.upper), limits.step, 7)
             expected = [steps[:, limits.row == row].min(axis=1, initial=7) for row in range(3)]
-            np.testing.assert_array_equal(stepper(index, np.random.default_rng(2)), expected)
+            np.testing.assert_array_equal(exit_finder(index, np.random.default_rng(2)), expected)
 
 
 def test_a_narrowed_simulator_gives_the_same_trajectories():
@@ -90,6 +93,17 @@ def test_a_narrowed_simulator_gives_the_same_trajectories():
         part = simulator.narrowed([name]).sample(index, np.random.default_rng(0))
         assert list(part) == [name]
         np.testing.assert_array_equal(part[name], whole[name])
+
+
+def test_noise_that_is_an_output_too_is_the_same_when_narrowed():
+    with pm.Model() as model:
+        noise = pm.Normal("noise", shape=STEPS)
+        step = lambda shock, x: x + shock
+        pm.Deterministic("x", pytensor.scan(step, [noise], [np.zeros(())], return_updates=False))
+    simulator = cr.from_pymc(None, model, ["noise", "x"])
+    whole = cr.simulate(simulator, 1000, **QUIET)
+    np.testing.assert_allclose(whole["x"], whole["noise"].values.cumsum(axis=1), atol=1e-12)
+    xr.testing.assert_equal(cr.simulate(simulator, 1000, var_names="x", **QUIET)["x"], whole["x"])
 
 
 def test_each_series_step_and_lane_has_noise_of_its_own():
@@ -129,10 +143,10 @@ def test_results_do_not_depend_on_stepping(kind, monkeypatch):
         counts = [(one.n_samples, one.n_nonfinite) for one in (fixed, decided)]
         return exits.delta, fixed.joint, decided.joint, xr.DataArray(counts)
 
-    assert simulator.stepper(random_limits(simulator, ["x"]))
+    assert simulator.exit_finder(random_limits(simulator, ["x"]))
     stepped = answers(cores=2)
     assert (stepped[-1][0, 1] == 0) == (kind == "never")
-    monkeypatch.setattr(GraphSimulator, "stepper", cr.Simulator.stepper)
+    monkeypatch.setattr(GraphSimulator, "exit_finder", cr.Simulator.exit_finder)
     for ours, stored in zip(stepped, answers(cores=1), strict=True):
         xr.testing.assert_equal(ours, stored)
 
