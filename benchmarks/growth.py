@@ -1,17 +1,19 @@
 """What ten times the trajectories, steps or series cost. Run: python -m benchmarks.growth"""
 
 import sys
+import time
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 
 import pymc_confreg as cr
-from benchmarks.harness import QUIET, best
+from benchmarks.harness import QUIET
 from models import ode_problems, paper_hmm, pendulum
 
 # Ten, with room for the noise of timing and for arrays that outgrow a cache.
 MOST_GROWTH = 15
+WARMING_PATHS = 200
 
 
 def known_ar(steps=100, series=1):
@@ -54,21 +56,25 @@ JOBS = {
     "region": (known_ar, region, 200_000, True),
     "hmm": (hmm, count, 100_000, True),
     "gp": (gp, count, 2000, False),
-    "ode": (ode, count, 10_000, False),
+    "ode": (ode, count, 2000, False),
 }
 
 
 def growth(make, verb, n, has_series):
     def took(steps=100, series=1, n=n):
+        """Time the processor, so that neither threads nor other programs bend the factors."""
         simulator = make(steps, series)
-        call = lambda: verb(simulator, n)
-        # The first call may compile.
-        return min(best(call, budget=0), best(call, budget=1))
+        # This may compile.
+        verb(simulator, WARMING_PATHS)
+        began = time.process_time()
+        verb(simulator, n)
+        return time.process_time() - began
 
+    base = min(took(), took())
     times = {"trajectories": took(n=10 * n), "steps": took(steps=1000)}
     if has_series:
         times["series"] = took(series=10)
-    return pd.Series(times) / took()
+    return pd.Series(times) / base
 
 
 def report():
