@@ -14,6 +14,7 @@ from models import ode_problems, paper_hmm, pendulum
 # Ten, with room for the noise of timing and for arrays that outgrow a cache.
 MOST_GROWTH = 15
 WARMING_PATHS = 200
+REPEATS = 2
 
 
 def known_ar(steps=100, series=1):
@@ -60,21 +61,24 @@ JOBS = {
 }
 
 
+def processor_seconds(verb, simulator, n):
+    """Time the processor, so that threads and other programs bend the factors less."""
+    began = time.process_time()
+    verb(simulator, n)
+    return time.process_time() - began
+
+
 def growth(make, verb, n, has_series):
     def took(steps=100, series=1, n=n):
-        """Time the processor, so that neither threads nor other programs bend the factors."""
         simulator = make(steps, series)
         # This may compile.
         verb(simulator, WARMING_PATHS)
-        began = time.process_time()
-        verb(simulator, n)
-        return time.process_time() - began
+        return min(processor_seconds(verb, simulator, n) for _ in range(REPEATS))
 
-    base = min(took(), took())
     times = {"trajectories": took(n=10 * n), "steps": took(steps=1000)}
     if has_series:
         times["series"] = took(series=10)
-    return pd.Series(times) / base
+    return pd.Series(times) / took()
 
 
 def report():
