@@ -11,6 +11,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from pymc_confreg.caching import keep_on_disk
+from pymc_confreg.inlined import subroutine_options
 
 type Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -40,7 +41,7 @@ def subroutine(
     if function is None:
         return partial(subroutine, allocates=allocates, inline=inline, **options)
     options |= {"error_model": "numpy", "_nrt": allocates, "forceinline": inline}
-    return register_jitable(no_cfunc_wrapper=True, **options)(function)
+    return register_jitable(no_cfunc_wrapper=True, **options, **subroutine_options())(function)
 
 
 @contextlib.contextmanager
@@ -73,6 +74,16 @@ def is_placeholder(values: Any) -> bool:
     """Tell observations that are all one value, or missing, as users write to set a length."""
     numbers = as_floats(values)
     return len(np.unique(numbers[~np.isnan(numbers)])) <= 1
+
+
+def lanes_last(values: Array) -> Array:
+    """Move the first axis to the end. For each block, ``np.moveaxis`` takes too long."""
+    return values.transpose(*range(1, values.ndim), 0)
+
+
+def lanes_first(values: Array) -> Array:
+    """Move the last axis to the front."""
+    return values.transpose(-1, *range(values.ndim - 1))
 
 
 def read_only(values: Array) -> Array:

@@ -1,7 +1,7 @@
 """What all verbs run: which draws are evidence, how many trajectories, and one pass over them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.certification import weighing
 from pymc_confreg.certification.evidence import Evidence
+from pymc_confreg.certification.misses import Misses
 from pymc_confreg.certification.tallies import (
     Figures,
     Tally,
@@ -27,11 +28,13 @@ from pymc_confreg.results.certificate import Certificate
 from pymc_confreg.seeds import Purpose, stream
 from pymc_confreg.simulators.protocol import COST_PER_VALUE, Simulator
 from pymc_confreg.simulators.randomness import checked_simulator
+from pymc_confreg.threads import preparing_on
 
 _DESIGN_VALUES = 1 << 25
 _FEWEST_DESIGN_PATHS = 64
-# Pointwise bands are tried on this many trajectories, for the summary.
-_POINTWISE_PATHS = 50_000
+# Pointwise bands are tried on this many trajectories, for the summary; on fewer of very long ones.
+_MOST_POINTWISE_PATHS, _FEWEST_POINTWISE_PATHS = 50_000, 4000
+_POINTWISE_VALUES = 1 << 28
 # By default, aim for so many misses, which costs under 1% of width; on long runs accept few.
 _AMPLE_MISSES, _FEWEST_MISSES = 2500, 50
 _FEWEST_SAMPLES, _MOST_SAMPLES = 50_000, 2_000_000
@@ -39,6 +42,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 50_000, 2_000_000
 _DEFAULT_COST = 4e10
 
 type Keep[T] = Callable[[Array, Array, bool], T]
+type Shortcut[T] = Callable[[Array, np.random.Generator, Array], T | None]
 
 
 def chosen_layout(
@@ -71,9 +75,10 @@ class Study:
 
     def calibration(self, given: str, n_samples: int | None, delta: float) -> Plan:
         """Plan to shape a region on some draws, and to choose its threshold on the others."""
-        design_pool, evidence = weighing.for_calibration(
-            self.simulator, self.layout, given, self.seed
-        )
+        with preparing_on(self.runner.cores):
+            design_pool, evidence = weighing.for_calibration(
+                self.simulator, self.layout, given, self.seed
+            )
         evidence = self._sized(evidence, n_samples, self._default_size(delta))
         return Plan(self, evidence, Purpose.CALIBRATION, design_pool)
 
@@ -86,7 +91,8 @@ class Study:
         budget: int | None = None,
     ) -> Plan:
         """Plan to count misses. A run that can stop early has a ``budget`` by default."""
-        evidence = weighing.for_counting(self.simulator, self.layout, given, self.seed, spent)
+        with preparing_on(self.runner.cores):
+            evidence = weighing.for_counting(self.simulator, self.layout, given, self.seed, spent)
         default = budget if budget and evidence.is_unlimited else self._default_size(delta)
         evidence = self._sized(evidence, n_samples, default)
         return Plan(self, evidence, Purpose.CERTIFICATION, evidence.pool)
@@ -138,13 +144,21 @@ class Plan:
         order = stream(study.seed, Purpose.ORDER, 2).permutation(self.design_pool)
         batch = Batch(study.simulator, study.layout, study.seed, Purpose.DESIGN, n, order)
         values = study.runner.collect(batch, lambda block: support.screen(block)[0])
-        return Design.clean(values, study.layout, delta, side)
+        with preparing_on(study.runner.cores):
+            return Design.clean(values, study.layout, delta, side)
 
     @contextmanager
     def blocks[T](
-        self, keep: Keep[T], pointwise: Sequence[Region] = ()
+        self,
+        keep: Keep[T],
+        pointwise: Sequence[Region] = (),
+        shortcut: Shortcut[T] | None = None,
+        any_order: bool = False,
     ) -> Iterator[Iterator[tuple[Tally, T]]]:
-        """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values."""
+        """Give each block's tally, and ``keep(values, numbers, has_nan)`` of its screened values.
+
+        ``shortcut(index, rng, numbers)`` gives the same for a block that needs no screening, or None.
+        """
         study, evidence = self.study, self.evidence
         layout, support = study.layout, study.support
         batch = Batch(
@@ -155,37 +169,66 @@ class Plan:
             evidence.n,
             evidence.pool,
             resample=evidence.given == "draws" and evidence.is_unlimited,
+            any_order=any_order,
         )
+
+        affordable = max(_FEWEST_POINTWISE_PATHS, _POINTWISE_VALUES // layout.size)
+        n_pointwise = min(_MOST_POINTWISE_PATHS, affordable) if pointwise else 0
+
+        def without_values(block: int) -> tuple[Tally, T] | None:
+            numbers = batch.numbers(block)
+            if shortcut is None or numbers[0] < n_pointwise:
+                return None
+            kept = shortcut(*batch.start(block), numbers)
+            return None if kept is None else (Tally(len(numbers)), kept)
 
         def reduce(values: Array, numbers: Array) -> tuple[Tally, T]:
             values, nonfinite, clipped = support.screen(values)
             kept = keep(values, numbers, nonfinite > 0)
-            if not pointwise or numbers[0] >= _POINTWISE_PATHS:
+            if numbers[0] >= n_pointwise:
                 return Tally(len(numbers), nonfinite, clipped), kept
             marks = [by_part_and_jointly(band.outside(values), layout) for band in pointwise]
             return Tally(
                 len(numbers), nonfinite, clipped, len(numbers), np.sum(marks, axis=2)
             ), kept
 
-        with study.runner.map(batch, reduce) as results:
+        with study.runner.map(batch, reduce, without_values) as results:
             yield results
 
-    def count(
-        self, missed: Callable[[Array, bool], Array], pointwise: Sequence[Region] = ()
-    ) -> tuple[Tally, Array, Array]:
-        """Count the misses in each row of ``missed``, and what the trajectories are worth there."""
-        n_units = self.evidence.n_units
+    def misses[T](
+        self, misses: Misses, keep: Callable[[Array, Array], T], pointwise: Sequence[Region] = ()
+    ) -> AbstractContextManager[Iterator[tuple[Tally, T]]]:
+        """Give each block's tally, and ``keep(first, numbers)`` of its steps of first miss."""
+        exit_finder = misses.exit_finder(self.study.simulator)
 
-        def keep(values: Array, numbers: Array, has_nan: bool) -> tuple[Array, int]:
-            marks = missed(values, has_nan)
-            return marks.sum(axis=1, keepdims=True) if n_units == 1 else marks, numbers[0]
+        def from_values(values: Array, numbers: Array, has_nan: bool) -> T:
+            return keep(misses.with_joint_rows(misses.first(values, has_nan)), numbers)
 
-        tally, total = Tally(), None
-        with self.blocks(keep, pointwise) as blocks:
-            for counts, (marks, first) in blocks:
+        def from_steps(index: Array, rng: np.random.Generator, numbers: Array) -> T | None:
+            first = exit_finder(index, rng) if exit_finder else None
+            return None if first is None else keep(misses.with_joint_rows(first), numbers)
+
+        shortcut = from_steps if exit_finder else None
+        return self.blocks(from_values, pointwise, shortcut, misses.region.takes_any_order)
+
+    def count(self, misses: Misses, pointwise: Sequence[Region] = ()) -> tuple[Tally, Array, Array]:
+        """Count, for each row and step, the misses up to then and what the trajectories are worth."""
+        layout, n_steps, n_units = self.study.layout, misses.n_steps, self.evidence.n_units
+
+        def keep(first: Array, numbers: Array) -> tuple[Array, Array | int]:
+            """Return places in the table of counts, and what to add to them."""
+            rows, paths = np.divmod(np.flatnonzero(first < n_steps), len(numbers))
+            places = rows * n_steps + first[rows, paths]
+            if n_units > 1:
+                return places * n_units + numbers[paths] % n_units, 1
+            counts = np.bincount(places)
+            return np.arange(len(counts)), counts
+
+        tally = Tally()
+        table = np.zeros((layout.n_parts + layout.n_groups, n_steps, n_units), dtype=int)
+        with self.misses(misses, keep, pointwise) as blocks:
+            for counts, (places, added) in blocks:
                 tally += counts
-                total = np.zeros((len(marks), n_units), dtype=int) if total is None else total
-                rows, paths = np.nonzero(marks)
-                np.add.at(total, (rows, (first + paths) % n_units), marks[rows, paths].astype(int))
-        assert total is not None
-        return tally, total.sum(axis=1), self.evidence.counting_worth(total)
+                np.add.at(table.reshape(-1), places, added)
+        so_far = table.cumsum(axis=1, out=table).reshape(-1, n_units)
+        return tally, so_far.sum(axis=1), self.evidence.counting_worth(so_far)

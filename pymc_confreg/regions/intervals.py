@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_confreg.arrays import Array, kernel
+from pymc_confreg.arrays import Array, kernel, subroutine
 from pymc_confreg.regions.design import Design
-from pymc_confreg.regions.protocol import Region
+from pymc_confreg.regions.protocol import Region, larger_score
 from pymc_confreg.regions.support import Support
 
 # Covers the rounding in a score, so that the edges hold every value that scored within the
@@ -75,6 +75,11 @@ class Intervals(Region):
             return region
         return replace(region, toll=4 * max(1.0, design.threshold(region).max()))
 
+    def of_cells(self, cells: slice) -> Intervals:
+        """Keep some cells."""
+        arrays = {name: x[cells] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **arrays)  # type: ignore[arg-type]
+
     def scores(self, values: Array) -> Array:
         """Measure the distance to the nearest centre, in that side's scale."""
         return self.largest_scores(values, np.arange(len(values)), len(values))
@@ -112,9 +117,15 @@ class Intervals(Region):
 
     def outside(self, values: Array) -> Array:
         """Compare with the edges themselves."""
+        if (limits := self.as_limits()) and not values.flags.c_contiguous:
+            return _compare_by_trajectory(values.T, *limits).T
         outside = np.empty(values.shape, dtype=bool)
         _compare(values, self.lower, self.upper, outside)
         return outside
+
+    def as_limits(self) -> tuple[Array, Array] | None:
+        """Return the edges of a band."""
+        return (self.lower[:, 0], self.upper[:, 0]) if self.lower.shape[1] == 1 else None
 
     def pieces(self) -> tuple[Array, Array]:
         """Merge the intervals that overlap."""
@@ -138,8 +149,8 @@ class Intervals(Region):
 def _limits(design: Design) -> tuple[Array, Array]:
     """Find where values pile up at their extreme."""
     layout, ties = design.layout, min(max(5, design.n // 200), design.n) - 1
-    piled_low = design.ordered[:, ties] == design.ordered[:, 0]
-    piled_high = design.ordered[:, -1 - ties] == design.ordered[:, -1]
+    piled_low = design.at_rank(ties) == design.quantile(0)
+    piled_high = design.at_rank(design.n - 1 - ties) == design.quantile(1)
     # Many rare events look like limits too. Half of the batch shows how often the other half's are
     # passed.
     for variable in np.unique(layout.variable[piled_low | piled_high]):
@@ -169,20 +180,32 @@ def _score(
     largest: Array,
 ) -> None:
     """Raise each row of ``largest`` to the scores of the cells that have its label."""
-    nearest = np.empty(values.shape[1])
+    lanes, last = values.shape[1], center.shape[1] - 1
+    nearest = np.empty(lanes)
     for cell in range(len(values)):
-        row, target, low, high = values[cell], largest[label[cell]], floor[cell], ceiling[cell]
-        for i in range(center.shape[1]):
+        target, low, high = label[cell], floor[cell], ceiling[cell]
+        for i in range(last + 1):
             middle, down, up = center[cell, i], -1 / below[cell, i], 1 / above[cell, i]
-            for j in range(len(row)):
-                distance = row[j] - middle
-                score = distance * (up if distance > 0 else down) + (
-                    toll if (row[j] < low) | (row[j] > high) else 0.0
-                )
+            if not last:
+                for j in range(lanes):
+                    score = _distance(values[cell, j], middle, down, up, low, high, toll)
+                    largest[target, j] = larger_score(largest[target, j], score)
+                continue
+            for j in range(lanes):
+                score = _distance(values[cell, j], middle, down, up, low, high, toll)
                 nearest[j] = nearest[j] if (i > 0) & (nearest[j] < score) else score
-        for j in range(len(row)):
-            score = nearest[j] if nearest[j] == nearest[j] else np.inf
-            target[j] = score if score > target[j] else target[j]
+        for j in range(lanes if last else 0):
+            largest[target, j] = larger_score(largest[target, j], nearest[j])
+
+
+@subroutine(inline=True)
+def _distance(
+    value: float, middle: float, down: float, up: float, low: float, high: float, toll: float
+) -> float:
+    """Score a value for one interval."""
+    distance = value - middle
+    is_past_limit = (value < low) | (value > high)
+    return distance * (up if distance > 0 else down) + (toll if is_past_limit else 0.0)
 
 
 @kernel
@@ -193,3 +216,12 @@ def _compare(values: Array, lower: Array, upper: Array, outside: Array) -> None:
             low, high = lower[cell, i], upper[cell, i]
             for j in range(len(row)):
                 target[j] = ((i == 0) | target[j]) & ~((row[j] >= low) & (row[j] <= high))
+
+
+@kernel
+def _compare_by_trajectory(paths: Array, lower: Array, upper: Array) -> Array:
+    outside = np.empty(paths.shape, np.bool_)
+    for j in range(len(paths)):
+        for cell in range(paths.shape[1]):
+            outside[j, cell] = ~((paths[j, cell] >= lower[cell]) & (paths[j, cell] <= upper[cell]))
+    return outside

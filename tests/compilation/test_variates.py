@@ -1,5 +1,6 @@
 """Variates and elementary functions against exact answers and independent peers."""
 
+import numba
 import numpy as np
 import pytest
 from scipy import stats
@@ -52,11 +53,48 @@ def test_invalid_parameters_give_nan():
 
 
 def test_streams_are_numpys_sfc64():
-    state, values = variates._streams(np.random.default_rng(0), 1000)
-    peers = [np.random.SFC64() for _ in range(values.shape[1])]
-    for peer, own in zip(peers, state.reshape(4, -1).T.copy(), strict=True):
+    streams = variates.new_streams(np.random.default_rng(0)).reshape(4, -1).T
+    peers = [np.random.SFC64() for _ in streams]
+    for peer, own in zip(peers, streams, strict=True):
         peer.state = peer.state | {"state": {"state": own}}
-    variates._fill_uniform(state, values)
+    values = variates.uniform(np.random.default_rng(0), (100, len(streams)))
     np.testing.assert_array_equal(
         values.T, [(peer.random_raw(len(values)) >> 12) / 2**52 for peer in peers]
     )
+
+
+def test_a_row_of_normals_is_its_words_placed_in_their_layers():
+    streams = variates.new_streams(np.random.default_rng(0))
+    fill = numba.njit(lambda *arguments: variates.fill_normal_row(*arguments))
+    words = np.empty((400, variates.ROW), dtype=np.uint64)
+    normals = np.empty(words.shape)
+    for pair in zip(words, normals, strict=True):
+        fill(streams, *pair)
+    layers = (words % variates._LAYERS).astype(int)
+    points = ((words >> 12) / 2**51 - (1 - 2**-52)) * variates._EDGES[layers]
+    is_sure = np.abs(points) < variates._EDGES[layers + 1]
+    np.testing.assert_array_equal(normals[is_sure], points[is_sure])
+    # About half of a wedge is under the curve, so each place in the row has to have been tested.
+    is_redrawn = normals != points
+    assert all(is_redrawn[:, place::8].any() for place in range(8))
+    assert not is_redrawn[~is_sure].all()
+
+
+@pytest.mark.parametrize("limits", [(0, np.inf), (-1, 0.5), (5, np.inf), (-np.inf, -30), (2, 2.01)])
+def test_truncated_normals(limits):
+    parameters = [np.array([value], dtype=float) for value in (1, 2, *limits)]
+    law = stats.truncnorm(*(np.array(limits) - 1) / 2, loc=1, scale=2)
+    values = variates.truncated_normal(np.random.default_rng(0), (50_000,), *parameters)
+    assert stats.kstest(values, law.cdf).pvalue > RISK
+    shares = np.linspace(0.001, 0.999, 20)
+    quantiles = variates._truncated_quantiles(shares, *parameters)
+    np.testing.assert_allclose(quantiles, law.ppf(shares), rtol=1e-9)
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_invalid_truncated_normals_are_nan(size):
+    rng = np.random.default_rng(0)
+    laws = [(0, -1, -1, 1), (0, 0, -1, 1), (0, 1, 1, -1), (0, 1, np.nan, 1), (np.inf, 1, 0, 1)]
+    with np.errstate(all="ignore"):
+        for law in laws:
+            assert np.isnan(variates.truncated_normal(rng, (size,), *np.array(law, float))).all()
