@@ -21,6 +21,7 @@ from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
 from pymc_confreg.errors import check_count
 from pymc_confreg.layout.cells import Layout
+from pymc_confreg.layout.states import find_states
 from pymc_confreg.regions.design import Design
 from pymc_confreg.regions.protocol import Region
 from pymc_confreg.regions.support import Support
@@ -54,10 +55,11 @@ def chosen_layout(
 ) -> Layout:
     """Lay out the variables that a call asks for. Even ``everything`` has only the extras ``named``."""
     checked_simulator(simulator)
+    owners = [state.variable for state in find_states(simulator.outputs, named).values()]
     default = [
         str(name)
         for name, v in simulator.outputs.items()
-        if name in named
+        if name in {*named, *owners}
         or not (v.attrs.get("is_extra") or (v.attrs.get("on_request") and not everything))
     ]
     return Layout(simulator.outputs).select(as_names(var_names) or default, as_names(by))

@@ -37,6 +37,8 @@ def positions(wanted: pd.Index, available: pd.Index, dim: str) -> Array:
         raise ConfregError(f"The labels of {dim!r} repeat ({listing(repeated)}). Give each once.")
     if is_dated(wanted) and wanted.dtype.kind != "m" and available.inferred_type == "string":
         available = pd.DatetimeIndex(pd.to_datetime(available, errors="coerce", format="mixed"))
+        if available.isna().all():
+            return np.full(len(wanted), -1)
     if all(isinstance(index, pd.DatetimeIndex) for index in (wanted, available)) and (
         wanted.tz is None
     ) != (available.tz is None):

@@ -102,6 +102,8 @@ def read_limits(layout: Layout, limits: Any, default: float, what: str) -> Array
 
 def _limit(layout: Layout, name: str, limit: Any, what: str) -> Array:
     dims, shape = layout.dims(name), layout.shapes[name]
+    if isinstance(limit, Mapping):
+        limit = pd.Series(limit)
     if isinstance(limit, pd.Series | pd.DataFrame):
         limit = _from_pandas(layout, name, limit)
     if not isinstance(limit, xr.DataArray):

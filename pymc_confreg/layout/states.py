@@ -8,7 +8,7 @@ import xarray as xr
 from pymc_confreg.errors import ConfregError, listing
 
 # The dimensions whose labels name states, the likelier first: an output may be called as its state.
-_STATE_DIMS = ("state", "output")
+_STATE_DIMS = ("state", "output", "input")
 
 
 class State(NamedTuple):

@@ -12,7 +12,7 @@ import pymc_confreg as cr
 from models.machines import draw_machine
 
 QUIET = {"random_seed": 0, "progressbar": False}
-DATES = pd.date_range("2020-01-01", periods=440, freq="h")
+DATES = pd.date_range("2020-01-01", periods=440, freq="h", tz="Europe/Berlin")
 
 
 def paths(simulator, name="y", n=2000):
@@ -227,3 +227,17 @@ def test_noise_keeps_its_tails_and_its_growth_with_the_reading():
     assert stats.iqr(high, axis=None) > 2 * stats.iqr(low, axis=None)
     # For normal noise this share would be 0.00005.
     assert np.mean(np.abs(high - np.median(high)) > 3 * stats.iqr(high, axis=None)) > 0.002
+
+
+@pytest.mark.parametrize(
+    ("upper", "verdict"),
+    [
+        ({"heat": 0.6}, "proved"),
+        ({"heat": 0.4, "warmth": 5}, "disproved"),
+        ({"y": {"warmth": 5}}, "proved"),
+        ({"y": pd.Series({"warmth": 0.0})}, "disproved"),
+    ],
+)
+def test_limits_by_the_name_of_a_column(heater, upper, verdict):
+    simulator = cr.from_gp(heater, steps=20, inputs=[0.5] * 20)
+    assert cr.certify(simulator, cr.Band(upper=upper), prob=0.95, **QUIET).verdict == verdict
