@@ -120,4 +120,4 @@ def test_a_dead_time_is_found_and_never_overstated(delay):
     record = record_of(y, u)
     assert regression.dead_times(record).tolist() == [max(delay - 1, 0), 0]
     assert regression.has_feedthrough(record) == (delay == 0)
-    assert not regression.has_feedback(record)
+    assert regression.feedback(record) is regression.Feedback.NONE

@@ -152,6 +152,7 @@ NOISE = np.random.default_rng(4).normal(size=(200, 2))
     [
         ((NOISE.T,), "down the rows"),
         ((NOISE[:30],), "longer record"),
+        ((NOISE[:, 0], 1 - 2 * NOISE[:, 0]), "fixed set-point"),
         ((NOISE[:, 0], np.ones(200)), "never varies"),
         ((NOISE[:, 0], NOISE[:150, 1]), "one row for each"),
         ((np.tile(NOISE, (300, 1)),), "100,000 values"),

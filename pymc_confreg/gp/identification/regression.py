@@ -1,6 +1,7 @@
 """What plain regressions on lags tell of a record: dead times, feedback and feedthrough."""
 
 from collections.abc import Iterable
+from enum import IntEnum
 
 import numpy as np
 import pandas as pd
@@ -65,22 +66,28 @@ def _helps(extra: Array, known: list[Array], targets: Array) -> bool:
     return stats.f.sf(statistic, extra.shape[1], freedom) < _SIGNIFICANCE
 
 
-def has_feedback(record: Record) -> bool:
-    """Tell whether the inputs were computed from the outputs, as they are under a controller.
+class Feedback(IntEnum):
+    """How much of an input was computed from the outputs."""
 
-    Past outputs then predict them (Granger 1969), unless a law ties each input so closely to its
-    own row's outputs that past inputs say the same.
+    NONE = 0
+    SOME = 1
+    ALL = 2
+
+
+def feedback(record: Record) -> Feedback:
+    """Tell whether an input was computed from the outputs, as it is under a controller.
+
+    Past outputs then predict it (Granger 1969), unless a law ties it so closely to its own row's
+    outputs that past inputs say the same.
     """
     rows, lags = record.inner_rows(_LAGS), range(1, _LAGS + 1)
     y = without_gaps(record)
     outputs, inputs = lagged(y, rows, lags), lagged(record.u, rows, lags)
-    if _helps(outputs, [inputs], record.u[rows]):
-        return True
     past = np.hstack([np.ones((len(rows), 1)), outputs, inputs])
-    return any(
-        _follows_a_law(u[rows], y[rows], past) or _is_switched_by(y[rows], u[rows], u[rows - 1])
-        for u in record.u.T
-    )
+    is_predicted = _helps(outputs, [inputs], record.u[rows])
+    is_switched = any(_is_switched_by(y[rows], u[rows], u[rows - 1]) for u in record.u.T)
+    laws = [_linear_law(u[rows], y[rows], past) for u in record.u.T]
+    return max([Feedback(bool(is_predicted or is_switched)), *laws])
 
 
 def _trimmed_errors(known: Array, target: Array) -> Array:
@@ -93,17 +100,20 @@ def _trimmed_errors(known: Array, target: Array) -> Array:
     return sizes
 
 
-def _follows_a_law(u: Array, y: Array, past: Array) -> bool:
-    """Tell whether, in most rows, an input is a linear function of that row's outputs and the past."""
+def _linear_law(u: Array, y: Array, past: Array) -> Feedback:
+    """Tell whether an input is a linear function of its row's outputs and the past, in most rows or all."""
     without = np.median(_trimmed_errors(past, u))
+    if without < _HELD:
+        return Feedback.NONE
     sizes = _trimmed_errors(np.hstack([past, y]), u)
     typical = np.median(sizes)
-    if without < _HELD:
-        return False
-    is_jumpy = typical < _JUMPY * np.sqrt(np.mean(sizes**2))
     rounding = np.diff(np.unique(u)).min()
-    is_exact = typical < _EXACT_LAW * without or typical < rounding / 2 < without / 2
-    return is_exact or (is_jumpy and typical < _ROUGH_LAW * without)
+    negligible = max(_EXACT_LAW * without, rounding / 2 * (rounding < without))
+    overall = np.sqrt(np.mean(sizes**2))
+    if overall < negligible:
+        return Feedback.ALL
+    is_jumpy = typical < _JUMPY * overall
+    return Feedback(bool(typical < (_ROUGH_LAW * without if is_jumpy else negligible)))
 
 
 def _is_switched_by(y: Array, u: Array, before: Array) -> bool:

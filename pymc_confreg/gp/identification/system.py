@@ -203,7 +203,14 @@ def identify(
     with one_blas_thread():
         undelayed = np.zeros(len(inputs.mean), dtype=int)
         plain = record_with(undelayed)
-        has_feedback = regression.has_feedback(plain)
+        feedback = regression.feedback(plain)
+        if feedback is regression.Feedback.ALL and not feedthrough:
+            raise ConfregError(
+                "An input is an exact function of the outputs, as under a controller with a fixed "
+                "set-point, so the record cannot show what that input does. Record the machine "
+                "while the set-point moves. If there was no controller, pass feedthrough=True."
+            )
+        has_feedback = bool(feedback)
         best = system_with(undelayed if feedthrough else regression.dead_times(plain), has_feedback)
         # Dead times come from linear regressions, which a very nonlinear system can mislead.
         if best.delays.any() and (best.findings.rmse > _POOR_RMSE).any():
