@@ -67,6 +67,7 @@ class Chains:
     ties: bool = False
     diverging: bool = False
     fixed: bool = False
+    fresh: bool = False
     sampler: Callable = autoregressive
 
     def trajectories(self, theta, rng):
@@ -93,6 +94,8 @@ class Chains:
         rng = np.random.default_rng(seed)
         theta = self.sampler(rng, (self.chains, self.draws), self.rho)
         posterior = xr.Dataset({"theta": (("chain", "draw"), theta)})
+        if self.fresh:
+            posterior["unused"] = (("chain", "draw"), rng.normal(size=theta.shape))
         if self.stored:
             stored = xr.Dataset({"y": (("chain", "draw", "time"), self.trajectories(theta, rng))})
             simulator = cr.from_paths(
@@ -197,6 +200,9 @@ SCENARIOS = {
             "envelope",
         )
     },
+    "300 draws resampled, and a fresh variable": Chains(noise=0, sampler=resampled, fresh=True),
+    "4 equal chains, and a fresh variable": Chains(noise=0, sampler=duplicated, fresh=True),
+    "Metropolis, and a fresh variable": Chains(noise=0, sampler=metropolis, fresh=True),
 }
 
 

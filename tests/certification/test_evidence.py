@@ -68,6 +68,43 @@ def test_no_draw_has_copies_on_both_sides(sampler, chains):
     assert 0.1 < len(design) / mu.size < 0.4 < len(evidence.pool) / mu.size
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize(
+    "sampler", [validity.resampled, validity.importance_resampled, validity.duplicated]
+)
+def test_a_fresh_variable_hides_no_copies(sampler, dtype):
+    rng = np.random.default_rng(0)
+    mu = sampler(rng, (4, 1000), 0.0).astype(dtype)
+    fresh = {"child": rng.normal(mu, 0.01), "count": rng.poisson(1e6, mu.shape)}
+    draws = trace(mu=mu, clipped=mu.clip(0.123456), coin=rng.random(mu.shape) < 0.5, **fresh)
+    for name in ("mu", "child"):
+        assert 0.6 * kish(mu) < worth(shifted(draws, name)) <= kish(mu)
+
+
+def test_derived_ties_and_rejections_of_one_variable_are_no_copies():
+    rng = np.random.default_rng(0)
+    mu = rng.normal(size=(4, 1000))
+    k = rng.integers(30, size=mu.shape)
+    bits = rng.integers(2, size=(*mu.shape, 6))
+    draws = trace(
+        mu=mu,
+        k=k,
+        bits=bits,
+        looked_up=rng.normal(size=30)[k],
+        weighted=bits @ rng.normal(size=6),
+        clipped=mu.clip(-1 / 3, 1 / 3).astype("float32"),
+        tariff=np.array([0.1, 0.13, 0.4, 0.45, 0.9, 2.5, 2.6])[
+            np.digitize(mu, np.arange(-3, 3) / 2)
+        ],
+        share=rng.binomial(37, 0.5, mu.shape) / 37,
+        logarithm=np.log(rng.poisson(20, mu.shape)),
+        rounded=(1000 + 0.1 * mu).astype("float32"),
+        stepped=validity.metropolis(rng, mu.shape, 0.0),
+    )
+    repeats = cr.Draws.from_dataset(draws).repeats
+    assert repeats.worth(np.arange(mu.size)) == mu.size
+
+
 def test_copies_keep_their_weight():
     rng = np.random.default_rng(0)
     mu = validity.importance_resampled(rng, (4, 1000), 0.0)
