@@ -17,8 +17,9 @@ from pymc_confreg.certification.shaping import check_options, confidence_region
 from pymc_confreg.certification.simulation import simulate
 from pymc_confreg.engine.tasks import run_tasks
 from pymc_confreg.errors import ConfregError, ModelError, NotCertifiableError, check_count, listing
-from pymc_confreg.forecasting.entry import default_names, from_pymc
+from pymc_confreg.forecasting.entry import default_names, simulator_for
 from pymc_confreg.forecasting.outcomes import real_outcomes
+from pymc_confreg.forecasting.request import Request
 from pymc_confreg.layout.windows import Table, Window, rolling_windows
 from pymc_confreg.results.result import CertifiedRegion
 from pymc_confreg.seeds import Purpose, read_seed, stream
@@ -52,12 +53,16 @@ class _Forecaster:
         futures = [self._built(rows) for rows in window.with_placeholders()]
         idata = self.fit(model=model, random_seed=seed) if model.free_RVs else None
         trace, names = read_trace(idata), self.var_names or default_names(ModelGraph(model))
-        simulator, other = (from_pymc(trace, model, names, future=one) for one in futures)
+
+        def forecast(future: pm.Model) -> Simulator:
+            return simulator_for(trace, model, Request(names, future=future, seeks_leaks=False))
+
+        simulator, other = map(forecast, futures)
         _refuse_leaks(simulator, other, window.targets)
         whole = self._built(window.whole)
         outcome = real_outcomes(trace, model, whole, simulator.outputs)
         # Placeholders stay within the past's range, so they never move a record or the like.
-        informed = from_pymc(trace, model, names, future=whole)
+        informed = forecast(whole)
         _refuse_leaks(simulator, informed, window.targets)
         if self.derive:
             simulator = Derived(simulator, self.derive)

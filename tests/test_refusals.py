@@ -57,11 +57,21 @@ def series_without_steps():
     cr.from_pymc(xr.Dataset({"a": (("chain", "draw"), DRAWS)}), model)
 
 
+def lagged_rate():
+    def build(y):
+        with pm.Model() as model:
+            pm.Normal("y", (y / np.resize(10 + X, len(y)))[:-1], observed=y[1:])
+        return model
+
+    cr.from_pymc(None, build(Y), future=build(np.r_[Y, 0, 0, 0]))
+
+
 OF_THE_MODEL = {
     "has no future values": lambda: ask(price),
     "neither a straight line nor a repeat": lambda: ask(lambda: X),
     "has no continuation in time": lambda: ask(lambda: pt.sort(price()), data=NEXT_PRICES),
     "was computed from earlier observations": lambda: ask(lambda: ROLLING_MEAN),
+    "may be made from the placeholders": lagged_rate,
     "with more rows, the fitted ones change": lambda: ask(lambda: price()[::-1], data=NEXT_PRICES),
     "over all of time": lambda: ask(shares, draws=None, data=NEXT_PRICES),
     "share noise with the past": lambda: ask(lambda: pm.ZeroSumNormal("z", dims="t"), draws=None),

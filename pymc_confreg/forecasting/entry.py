@@ -24,7 +24,7 @@ from pymc_confreg.layout.labels import as_index, positions
 from pymc_confreg.simulators.compiled import GraphSimulator
 from pymc_confreg.simulators.function import combine_outputs
 from pymc_confreg.simulators.protocol import Simulator
-from pymc_confreg.trace import TraceLike, read_trace
+from pymc_confreg.trace import Trace, TraceLike, read_trace
 
 
 def from_pymc(
@@ -84,6 +84,11 @@ def from_pymc(
     request = Request(
         as_names(var_names), steps, data, labels, as_names(sample_vars), time_dim, future
     )
+    return simulator_for(trace, model, request)
+
+
+def simulator_for(trace: Trace, model: object, request: Request) -> Simulator:
+    """Make the simulator that a request asks for."""
     if (simulator := foreign_simulator(trace, model, request)) is not None:
         return simulator
     if not isinstance(model, pm.Model):
@@ -93,7 +98,7 @@ def from_pymc(
     trace = with_aligned_draws(trace, model.basic_RVs, model)
     graph = ModelGraph(model)
     requested = request.var_names or default_names(graph)
-    request = replace(request, data={} if data is None else dict(data))
+    request = replace(request, data={} if request.data is None else dict(request.data))
     try:
         answer = _answer(Provenance(graph, trace), _model_names(model, requested, request), request)
     except RecursionError:

@@ -75,7 +75,8 @@ def _is_a_sum(own: Array, lagged: Array, before: Array, from_lag: int) -> bool:
     return False
 
 
-def _turns(values: Array) -> int:
+def turns(values: Array) -> int:
+    """Count the times that a vector changes its direction."""
     steps = np.sign(np.diff(values))
     return int(np.count_nonzero(np.diff(steps[steps != 0])))
 
@@ -90,13 +91,13 @@ def _monotone_in(own: Array, lagged: Array) -> Array:
 
 
 def _is_a_function(own: Array, lagged: Array, from_lag: int) -> bool:
-    return _turns(own) >= _FEWEST_DISTINCT // 2 and bool(_monotone_in(own, lagged)[from_lag:].any())
+    return turns(own) >= _FEWEST_DISTINCT // 2 and bool(_monotone_in(own, lagged)[from_lag:].any())
 
 
 def _is_a_threshold(own: Array, lagged: Array, from_lag: int) -> bool:
     """Tell a regime that an earlier observation sets from a dummy with a strong effect."""
     is_monotone = _monotone_in(own, lagged)
-    arrangements = math.comb(len(own), _turns(own) // 2)
+    arrangements = math.comb(len(own), turns(own) // 2)
     is_sure = arrangements > 2 * lagged.shape[1] / ACCIDENT
     if not (is_sure and is_monotone[from_lag:].any()) or is_monotone[0]:
         return False

@@ -103,7 +103,7 @@ def by_future(
         )
     if request.data:
         raise ConfregError("With future=, the new rows' data comes from that model. Drop data=.")
-    longer = Pairing(bound, request.future, names)
+    longer = Pairing(bound, request.future, names, request.seeks_leaks)
     longer.refuse_gaps()
     counts = {len(target.rows.new) for target in longer.targets.values()}
     if request.steps is not None and request.steps not in counts:

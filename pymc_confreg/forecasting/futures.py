@@ -246,11 +246,23 @@ class Futures:
 
 def _near(outcome: Outcome, column: int) -> tuple[Outcome, int]:
     """Narrow a wide outcome to the series that a column may belong to. Also give its offset."""
-    n_series = outcome.table.shape[1]
-    if n_series <= _MOST_SERIES_CROSSED:
+    near = near_series(outcome.table.shape[1], column)
+    if len(near) == outcome.table.shape[1]:
         return outcome, 0
+    return replace(outcome, table=outcome.table[:, near.start : near.stop]), near.start
+
+
+def near_series(n_series: int, column: int) -> range:
+    """List the series of an outcome that a column of features may belong to."""
+    if n_series <= _MOST_SERIES_CROSSED:
+        return range(n_series)
     own = column % n_series
-    return replace(outcome, table=outcome.table[:, own : own + 1]), own
+    return range(own, own + 1)
+
+
+def searched(columns: Sequence[int]) -> Sequence[int]:
+    """Pick the columns in which to look for functions of the observations."""
+    return columns[:: 1 + len(columns) // _MOST_COLUMNS_SEARCHED]
 
 
 def lag_of(table: Array, column: int, outcomes: list[Outcome]) -> Lag | None:
@@ -267,8 +279,7 @@ def feature_of(
     table: Array, columns: Sequence[int], outcomes: list[Outcome]
 ) -> tuple[int, Outcome] | None:
     """Find one of some columns that was computed from earlier observations."""
-    stride = 1 + len(columns) // _MOST_COLUMNS_SEARCHED
-    for column in columns[::stride]:
+    for column in searched(columns):
         for outcome in outcomes:
             if is_made_from(table[:, column], _near(outcome, column)[0], from_lag=1):
                 return column, outcome

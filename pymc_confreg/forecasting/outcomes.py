@@ -17,7 +17,7 @@ def real_outcomes(trace: Trace, model: pm.Model, real: pm.Model, outputs: xr.Dat
     names = [str(name) for name in outputs if name in model]
     fitted = BoundModel.as_fitted(model, trace.posterior)
     longer = BoundModel.as_fitted(real, trace.posterior)
-    targets = Pairing(fitted, real, names).targets
+    targets = Pairing(fitted, real, names, seeks_leaks=False).targets
     outcomes = {}
     for name in names:
         before, after = (_observed(bound, name) for bound in (fitted, longer))

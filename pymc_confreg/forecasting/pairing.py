@@ -28,6 +28,7 @@ from pymc_confreg.forecasting.futures import (
 )
 from pymc_confreg.forecasting.guards import has_sine_basis
 from pymc_confreg.forecasting.lags import Outcome, as_table
+from pymc_confreg.forecasting.leaks import Column, find_leak
 from pymc_confreg.forecasting.longer import Grown, LongerModel, Rows, Target
 from pymc_confreg.forecasting.matching import find_old_rows
 from pymc_confreg.layout.calendar import check_rising
@@ -37,6 +38,10 @@ KNOWN_FEATURES = (
     "The new rows' features, as the model given in future= has them, are taken as known."
 )
 _FITTED_RANGE = "Fixed numbers, such as an HSGP's centre and boundary, keep their fitted values."
+_WITH_NAN = (
+    "make the placeholders NaN, in a plain array for observed=, and fill in no feature. Or put the "
+    "feature in a pm.Data, and pass steps= with its future in data=."
+)
 _HSGP_NAME = "_hsgp_coeffs"
 _ROUNDING = 1e-9
 _SAME_CODE = "Build it with the same code as the fitted model, on the fitted rows and then the new."
@@ -49,6 +54,8 @@ class Pairing(LongerModel):
     ----------
     partners : dict of Variable to Variable
         For the variables of the user's longer model, those at the same place in the fitted one.
+    seeks_leaks : bool
+        Whether to refuse features that only seem to be made from the placeholders.
     """
 
     remedy = (
@@ -56,8 +63,11 @@ class Pairing(LongerModel):
         "row depend on later ones."
     )
 
-    def __init__(self, bound: BoundModel, future: pm.Model, names: Sequence[str]) -> None:
+    def __init__(
+        self, bound: BoundModel, future: pm.Model, names: Sequence[str], seeks_leaks: bool
+    ) -> None:
         super().__init__(bound)
+        self.seeks_leaks = seeks_leaks
         self.future = ModelGraph(future)
         self.labels = own_data(self.future).labels
         self.partners: dict[Variable, Variable] = {}
@@ -331,7 +341,8 @@ class Pairing(LongerModel):
         """Refuse new rows that are not fed back, but were made from the placeholders."""
         before = as_table(self.values(fitted), rows.axis)
         lags = self.futures.lags(fitted, before, is_given=True)
-        for column in (j for j in range(table.shape[1]) if j not in lags):
+        others = [j for j in range(table.shape[1]) if j not in lags]
+        for column in others:
             lag = lag_of(table, column, self._longer_outcomes)
             is_lag = (
                 lag is not None
@@ -347,6 +358,33 @@ class Pairing(LongerModel):
                     f"in its new rows. If it is made from the observations: {IN_THE_MODEL}",
                     is_of_data=False,
                 )
+        if self.seeks_leaks and len(rows.new) > 1:
+            self._refuse_leaks(fitted, Column.all_of(table, rows), others)
+
+    def _refuse_leaks(self, fitted: Variable, columns: list[Column], others: list[int]) -> None:
+        """Refuse columns that may mix the placeholders with other data."""
+        for name, outcome in self._placeholders.items():
+            found = find_leak({j: columns[j] for j in others}, outcome)
+            if found is not None:
+                raise NoFutureError(
+                    f"{describe(fitted, columns[found].fitted)} follows earlier observations of "
+                    f"{name!r}, so its new rows may be made from the placeholders. If so: "
+                    f"{IN_THE_MODEL} If not, show it: {_WITH_NAN}",
+                    is_of_data=False,
+                )
+
+    @functools.cached_property
+    def _placeholders(self) -> dict[str, list[Column]]:
+        """The series of each longer outcome, with NaN where the user put it."""
+        as_built = BoundModel(self.future, None, own_data(self.future))
+        found = {}
+        for outcome in self._longer_outcomes:
+            name, axis, table = outcome.variable.name, outcome.axis, outcome.table
+            if (later := self.future.model[name]) in self.future.gappy:
+                table = as_table(as_built.observations(later), axis)
+            rows = self.rows(axis, self.values.shape(outcome.variable)[axis], len(table))
+            found[name] = Column.all_of(table, rows)
+        return found
 
     @functools.cached_property
     def _longer_outcomes(self) -> list[Outcome]:

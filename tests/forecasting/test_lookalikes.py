@@ -79,10 +79,59 @@ def test_placeholders_of_nan_expose_any_feature():
         by_future(lambda y: (y / X[: len(y)])[:-1], Y[:50], 4, after(1), np.nan)
 
 
+POPULATION = np.linspace(1, 2, 400) + X / 100
+MIXED_LAGS = {
+    "a rate": lambda y: (y / POPULATION[: len(y)])[:-1],
+    "a noisy rate": lambda y: (y / X[: len(y)])[:-1],
+    "a logarithm": lambda y: (np.log1p(y) - POPULATION[: len(y)])[:-1],
+    "a gap": lambda y: (y - X[: len(y)])[:-1],
+    "a fading rate": lambda y: fading(y / POPULATION[: len(y)]),
+}
+
+
+@pytest.mark.parametrize("placeholder", [0, 7, 10])
+@pytest.mark.parametrize("kind", MIXED_LAGS)
+def test_a_lag_that_is_mixed_with_other_data_is_refused(kind, placeholder):
+    with pytest.raises(cr.ModelError, match="one pm.Data"):
+        by_future(MIXED_LAGS[kind], 7 + Y[:200], 4, after(1), placeholder)
+
+
+@pytest.mark.parametrize("placeholder", [0, 1000])
+def test_a_lag_that_other_data_drowns_shows_in_the_new_rows(placeholder):
+    with pytest.raises(cr.ModelError, match="made from the placeholders"):
+        by_future(MIXED_LAGS["a noisy rate"], 100 + Y[:50], 4, after(1), placeholder)
+
+
+@pytest.mark.filterwarnings("ignore:.*imputed")
+def test_filling_in_does_not_hide_placeholders_of_nan():
+    with pytest.raises(cr.ModelError, match="made from the placeholders"):
+        by_future(
+            lambda y: np.nan_to_num(MIXED_LAGS["a noisy rate"](y)), Y[:50], 4, after(1), np.nan
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*imputed")
+def test_placeholders_of_nan_clear_a_known_feature_that_follows_the_observations():
+    known = MIXED_LAGS["a noisy rate"](Y)
+    simulator = by_future(lambda y: known[: len(y) - 1], Y[:50], 4, after(1), np.nan)
+    np.testing.assert_allclose(first_path(simulator), known[49:53], atol=1e-6)
+
+
+def test_a_backtest_clears_that_feature_by_itself():
+    table = pd.DataFrame({"y": Y[1:60], "x": MIXED_LAGS["a noisy rate"](Y[:60])})
+
+    def regression(rows):
+        with pm.Model(coords={"t": rows.index}) as model:
+            pm.Normal("y", 0.1 * rows["x"].to_numpy(), observed=rows["y"], dims="t")
+        return model
+
+    assert not cr.backtest(regression, table, target="y", origins=[50], steps=4).refused
+
+
 @pytest.mark.parametrize(
     "covariate",
-    [X > 1.5, np.arange(400) % 7 > 4, np.arange(400) > 50, X.cumsum(), np.sqrt(np.arange(400))],
-    ids=["promotions", "weekends", "a break", "a stock", "a curve"],
+    [X > 1.5, np.arange(400) % 7 > 4, np.arange(400) > 50, X.cumsum(), np.sqrt(np.arange(400)), X],
+    ids=["promotions", "weekends", "a break", "a stock", "a curve", "a price"],
 )
 def test_a_covariate_with_a_strong_effect_is_no_lag(covariate):
     y = 50 * covariate[:100] + Y[:100]
