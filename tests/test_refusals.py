@@ -77,6 +77,7 @@ OF_THE_MODEL = {
     "share noise with the past": lambda: ask(lambda: pm.ZeroSumNormal("z", dims="t"), draws=None),
     "reweights": lambda: ask(penalised, draws=None),
     "past the boundary of the model's HSGP": lambda: ask(narrow_hsgp, draws=None, steps=20),
+    "too near the boundary": lambda: ask(narrow_hsgp, draws=None, steps=2),
     "are not evenly spaced": lambda: ask(labels=np.arange(N) ** 2),
     "does not end at its newest point": lambda: ask(labels=pd.date_range("2020", periods=N)[::-1]),
     "would restart from its initial distribution": series_without_steps,

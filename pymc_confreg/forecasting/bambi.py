@@ -10,6 +10,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_confreg.errors import ModelError, check_count
+from pymc_confreg.forecasting.bambi_gps import check_bambi_boundaries
 from pymc_confreg.forecasting.foreign_calls import (
     check_dims,
     check_offered,
@@ -67,6 +68,7 @@ def from_bambi(trace: Trace, model: Any, request: Request) -> Simulator:
     rows = _new_rows(request)
     if rows is not None:
         _check_rowwise(model, posterior, fitted, rows)
+        check_bambi_boundaries(model, posterior, rows)
 
     predicted = _predict(model, posterior, rows, "response")
     offered = predicted["posterior"].to_dataset()

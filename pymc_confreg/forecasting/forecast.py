@@ -14,10 +14,11 @@ from pymc_confreg.binding.provenance import Provenance
 from pymc_confreg.compilation.graph import Value, Varies
 from pymc_confreg.errors import ConfregError, ModelError, listing
 from pymc_confreg.forecasting.answer import TIME, Answer, output_dims
+from pymc_confreg.forecasting.boundaries import check_boundaries
 from pymc_confreg.forecasting.checks import check_continuation, check_past
 from pymc_confreg.forecasting.continuation import Continuation
 from pymc_confreg.forecasting.growth import Ties
-from pymc_confreg.forecasting.guards import check_boundaries, check_other_terms
+from pymc_confreg.forecasting.guards import check_other_terms
 from pymc_confreg.forecasting.hindcast import check_rule
 from pymc_confreg.forecasting.horizon import NextRows
 from pymc_confreg.forecasting.longer import BY_HAND, LongerModel, Rows, refusal
@@ -148,7 +149,7 @@ def _check_structure(longer: LongerModel) -> list[str]:
     graph, values = longer.graph, longer.values
     fresh = [grown.variable for grown in longer.needed]
     roots = [*map(graph.root, longer.targets), *map(graph.definition, fresh)]
-    pairs = [(one, longer.twins[one]) for one in longer.variables if one in longer.twins]
+    later = {longer.twins[one]: one for one in longer.variables if one in longer.twins}
     statistics = find_statistics(graph, roots, longer.fitted_along_rows, values)
     for statistic in statistics:
         if statistic.kind == "sum" and not statistic.is_of_data:
@@ -157,7 +158,7 @@ def _check_structure(longer: LongerModel) -> list[str]:
                 f"each step depends on {statistic} over all of time, so more steps would change "
                 f"the fitted ones. {BY_HAND}",
             )
-    check_boundaries(graph, pairs, values, values)
+    check_boundaries(longer.bound, later, values)
     notes = check_other_terms(graph, values, fresh, set(graph.upstream(roots)))
     return [*kept_note(statistics), *notes]
 

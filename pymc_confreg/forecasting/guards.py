@@ -1,11 +1,10 @@
 """What a model says about new values outside their own distribution, which simulation would miss."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from pymc.distributions.transforms import _default_transform
 from pytensor.graph.basic import Apply, Variable
-from pytensor.scalar.basic import Cos, Sin
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_confreg.binding.graph import ModelGraph, is_row_by_row
@@ -16,7 +15,6 @@ from pymc_confreg.forecasting.longer import refusal
 from pymc_confreg.forecasting.patterns import find_pattern
 
 _AS_A_DISTRIBUTION = "Write it as a distribution, such as pm.GaussianRandomWalk or pm.Truncated."
-_FEWEST_BASIS_FUNCTIONS = 3
 
 
 def check_other_terms(
@@ -99,47 +97,3 @@ def _is_a_likelihood(
     arrays = [values(v) for v in own if lengths & set(values.shape(v))]
     has_measurements = any(find_pattern(np.ravel(array), 1, None) is None for array in arrays)
     return has_measurements and is_row_by_row(term, touched, read)
-
-
-def check_boundaries(
-    graph: ModelGraph,
-    pairs: Sequence[tuple[Variable, Variable]],
-    fitted: Reference,
-    new: Reference,
-) -> None:
-    """Refuse inputs past the boundary of a Hilbert-space GP. ``pairs`` are (new, fitted) variables.
-
-    Its basis is sin(jθ) for whole j, with θ from 0 to π between the boundaries, and no cosines.
-    """
-    cosines = [fitted(old.owner.inputs[0]) for _, old in pairs if _is(old, Cos)]
-    for variable, old in pairs:
-        if not (_is(old, Sin) and _is(variable, Sin) and old.ndim == 2):
-            continue
-        angles = fitted(old.owner.inputs[0])
-        if not _is_a_sine_basis(angles) or any(np.array_equal(angles, one) for one in cosines):
-            continue
-        first = new(variable.owner.inputs[0])[:, np.argmin(angles[0])]
-        if ((first <= 0) | (first >= np.pi)).any():
-            raise ModelError(
-                "The new rows lie past the boundary of the model's HSGP, where its variance "
-                "collapses. Raise `c` or `L`, with `m` in proportion, until they lie well inside, "
-                "and fit again."
-            )
-
-
-def has_sine_basis(variables: Iterable[Variable], values: Reference) -> bool:
-    """Tell whether some fitted variables hold the basis of a Hilbert-space GP."""
-    sines = (one for one in variables if _is(one, Sin) and one.ndim == 2)
-    return any(_is_a_sine_basis(values(one.owner.inputs[0])) for one in sines)
-
-
-def _is(variable: Variable, kind: type) -> bool:
-    return bool(variable.owner) and isinstance(getattr(variable.owner.op, "scalar_op", None), kind)
-
-
-def _is_a_sine_basis(angles: np.ndarray) -> bool:
-    first = angles.min(axis=1, keepdims=True)
-    if angles.shape[1] < _FEWEST_BASIS_FUNCTIONS or not ((first > 0) & (first < np.pi)).all():
-        return False
-    multiples = angles / first
-    return np.allclose(multiples, np.round(multiples[:1])) and multiples.max() > 1.5

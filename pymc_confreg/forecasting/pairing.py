@@ -18,6 +18,7 @@ from pymc_confreg.compilation.inlining import copied
 from pymc_confreg.compilation.reference import Reference
 from pymc_confreg.compilation.settings import length_inputs
 from pymc_confreg.errors import ModelError, listing
+from pymc_confreg.forecasting.boundaries import has_sine_basis
 from pymc_confreg.forecasting.futures import (
     IN_THE_MODEL,
     Futures,
@@ -26,7 +27,6 @@ from pymc_confreg.forecasting.futures import (
     is_counter,
     lag_of,
 )
-from pymc_confreg.forecasting.guards import has_sine_basis
 from pymc_confreg.forecasting.lags import Outcome, as_table
 from pymc_confreg.forecasting.leaks import Column, find_leak
 from pymc_confreg.forecasting.longer import Grown, LongerModel, Rows, Target

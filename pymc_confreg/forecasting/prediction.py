@@ -14,8 +14,9 @@ from pymc_confreg.binding.provenance import Provenance
 from pymc_confreg.compilation.comparing import disagreement
 from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.forecasting.answer import TIME, Answer, output_dims
+from pymc_confreg.forecasting.boundaries import check_boundaries
 from pymc_confreg.forecasting.forecast import by_steps
-from pymc_confreg.forecasting.guards import check_boundaries, check_other_terms
+from pymc_confreg.forecasting.guards import check_other_terms
 from pymc_confreg.forecasting.memory import Memory
 from pymc_confreg.forecasting.new_rows import NewRows, Reading
 from pymc_confreg.forecasting.observations import refuse_other_evidence
@@ -219,8 +220,7 @@ def _at_rows(
     replaced = {name: data.values[name] for name in changed}
     refuse_other_evidence(graph, rows.names, replaced, {*bound.drawn(values), *rows.effects})
     read = graph.upstream(rows.formulas)
-    if rows.changed:
-        check_boundaries(graph, [(one, one) for one in read], rows.fitted.values, bound.values)
+    check_boundaries(rows.fitted, {one: one for one in read}, bound.values)
     if effects:
         answer.notes += check_other_terms(graph, rows.fitted.values, effects, set(read))
     answer.notes += kept_note(

@@ -129,6 +129,32 @@ def test_a_term_that_bambi_would_compute_from_the_new_rows_is_refused():
         cr.from_pymc(draws, model, data=FUTURE)
 
 
+@pytest.mark.parametrize("options", ["c=2", "L=1, scale=True", "c=2, by=shop"])
+def test_an_hsgp_is_refused_near_and_past_its_boundary(options):
+    """The fitted rows end at 89, and the boundary lies at about 108."""
+    term = f"hsgp(x, m=20, {options})"
+    priors = {"sigma": bmb.Prior("HalfNormal"), "ell": bmb.Prior("HalfNormal")}
+    model = bmb.Model(f"y ~ 0 + {term}", PAST, priors={term: priors})
+    model.build()
+    backend = model.backend.model
+    dims = backend.named_vars_to_dims[f"{term}_weights"]
+    fitted = {
+        f"{term}_weights": np.ones([len(backend.coords[dim]) for dim in dims]),
+        f"{term}_ell": 10 / 39 if "scale" in options else 10.0,
+        f"{term}_sigma": 1.0,
+    }
+    draws = posterior(draws=10, dims={f"{term}_weights": dims}, sigma=1.0, **fitted)
+
+    def at(x):
+        cr.from_pymc(draws, model, data=pd.DataFrame({"x": [70, x], "shop": ["a", "b"]}))
+
+    at(93)
+    with pytest.raises(cr.ModelError, match="too near the boundary"):
+        at(103)
+    with pytest.raises(cr.ModelError, match="past the boundary"):
+        at(150)
+
+
 def test_dropped_rows_and_aliases():
     model = bmb.Model("y ~ x", PAST.assign(x=PAST["x"].mask(PAST["x"] == 53)), dropna=True)
     model.set_alias({"y": "sales"})

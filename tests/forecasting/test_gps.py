@@ -142,3 +142,66 @@ def test_hsgp_inside_its_boundary(steps):
 def test_hsgp_past_its_boundary_is_refused(steps):
     with pytest.raises(cr.ModelError, match=r"\bc\b"):
         hilbert_paths(1.5, steps=steps)
+
+
+def wide_kernel(n=48, c=2.0, way="prior", length=lambda: 12.0, **options):
+    """With c=2 the variance at step k has lost about exp(−2 (23.5 − k)² / 12²) of itself."""
+    with pm.Model() as model:
+        x = pm.Data("x", np.arange(float(n))[:, None])
+        kernel = pm.HalfCauchy("size", 1) ** 2 * pm.gp.cov.ExpQuad(1, length())
+        gp = pm.gp.HSGP(m=[20], c=c, cov_func=kernel, **options)
+        if way == "prior":
+            f = gp.prior("f", X=x)
+        else:
+            phi, sd = gp.prior_linearized(x)
+            weights = pm.Normal("weights", size=gp.n_basis_vectors)
+            f = (phi * sd) @ weights if way == "scaled" else (phi * (sd * weights)).sum(axis=1)
+        pm.Normal("y", f, observed=np.zeros(n))
+    return model, gp
+
+
+def ahead(steps):
+    return np.arange(48.0, 48 + steps)[:, None]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"parametrization": "centered"},
+        {"way": "scaled"},
+        {"way": "summed"},
+        {"boundary": "neumann"},
+        {"boundary": "dirichlet-neumann"},
+        {"length": lambda: pm.Gamma("length", 48, 4)},
+    ],
+    ids=["plain", "centered", "scaled", "summed", "mirrored", "half mirrored", "uncertain"],
+)
+def test_hsgp_near_its_boundary_is_refused_until_it_has_room(options):
+    def forecast(steps, c):
+        model, _ = wide_kernel(c=c, **options)
+        cr.from_pymc(None, model, steps=steps, data={"x": ahead(steps)})
+
+    forecast(8, c=2.0)
+    with pytest.raises(cr.ModelError, match="too near the boundary"):
+        forecast(15, c=2.0)
+    forecast(15, c=3.0)
+    with pytest.raises(cr.ModelError, match="past the boundary"):
+        forecast(30, c=2.0)
+
+
+@pytest.mark.parametrize("route", ["data", "future", "conditional"])
+def test_every_route_to_new_rows_minds_the_fitted_length_scale(route):
+    def forecast(length):
+        build = lambda n: wide_kernel(n, length=lambda: pm.HalfNormal("length", 10))
+        model, gp = build(48)
+        draws = posterior(size=1.0, length=length, f_hsgp_coeffs=np.eye(20)[3])
+        if route == "conditional":
+            with model:
+                return cr.from_pymc(draws, model, gp.conditional("later", ahead(15)).name)
+        options = {"data": {"x": ahead(15)}} if route == "data" else {"future": build(63)[0]}
+        return cr.from_pymc(draws, model, **options)
+
+    forecast(length=5.0)
+    with pytest.raises(cr.ModelError, match="too near the boundary.* 6[0-9]% of"):
+        forecast(length=12.0)
