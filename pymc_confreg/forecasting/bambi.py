@@ -30,6 +30,14 @@ BAMBI = "bambi"
 BAMBI_ROWS = "__obs__"
 # What Bambi and formulae raise for rows that they cannot use.
 _BAD_ROWS = (KeyError, NameError, TypeError, ValueError)
+_OWN_PREDICTIONS = "The trajectories are Bambi's own predictions, one for each draw."
+# Bambi predicts these kinds of response without their limits. For each, how to put those back.
+_LIMITS_LEFT_OUT = {
+    "censored": "For readings that stop at a limit, pass support=(low, high).",
+    "truncated": "For values within fixed limits, write constrained() in its place, and fit again.",
+}
+# These kinds of response have limits or weights beside their values.
+_WITH_MORE_COLUMNS = ("censored", "truncated", "constrained", "weighted")
 
 
 def is_from_bambi(trace: Trace) -> bool:
@@ -64,6 +72,7 @@ def from_bambi(trace: Trace, model: Any, request: Request) -> Simulator:
     response = model.response_term.alias or model.response_term.name
     observed = trace.observed.get(response)
     _check_response(observed, model)
+    outcome, notes = _predicted_quantity(model, response, request)
     fitted = _fitted_rows(model)
     rows = _new_rows(request)
     if rows is not None:
@@ -72,11 +81,11 @@ def from_bambi(trace: Trace, model: Any, request: Request) -> Simulator:
 
     predicted = _predict(model, posterior, rows, "response")
     offered = predicted["posterior"].to_dataset()
-    offered[response] = predicted["posterior_predictive"][response]
+    offered[outcome] = predicted["posterior_predictive"][response]
     if model.family.name == "categorical":
-        offered[response].attrs["n_states"] = len(model.response_term.levels)
-    names = request.var_names or [response]
-    check_offered("var_names", names, [response, *predicted["posterior"].data_vars])
+        offered[outcome].attrs["n_states"] = len(model.response_term.levels)
+    names = request.var_names or [outcome]
+    check_offered("var_names", names, [outcome, *predicted["posterior"].data_vars])
 
     shown = fitted if rows is None else rows
     dim = _row_dim(shown.index, taken=[*offered.variables, "sample"])
@@ -85,15 +94,29 @@ def from_bambi(trace: Trace, model: Any, request: Request) -> Simulator:
     history = xr.Dataset()
     if observed is not None and (rows is None or follows(rows.index, fitted.index)):
         history = _with_rows(observed.to_dataset(), dim, fitted.index)
-    note = "The trajectories are Bambi's own predictions, one for each draw."
     return StoredPaths(
         paths,
         posterior,
         independent=False,
         time_dim=request.time_dim,
-        assumptions=(note, *trace.assumptions),
+        assumptions=(_OWN_PREDICTIONS, *notes, *trace.assumptions),
         observed=history,
     )
+
+
+def _predicted_quantity(model: Any, response: str, request: Request) -> tuple[str, list[str]]:
+    """Name what Bambi predicts, with a note if that is not what was observed."""
+    for kind, remedy in _LIMITS_LEFT_OUT.items():
+        if not getattr(model.response_term, f"is_{kind}"):
+            continue
+        name = f"un{kind}"
+        meaning = f"{name!r} is the quantity behind {response!r}, before it is {kind}."
+        if response in request.var_names:
+            raise ModelError(
+                f"Bambi predicts {response!r} without its limits. Ask for {name!r}. {remedy}"
+            )
+        return name, [meaning]
+    return response, []
 
 
 def _bambi_posterior(trace: Trace, model: Any) -> xr.Dataset:
@@ -115,6 +138,8 @@ def _check_response(observed: xr.DataArray | None, model: Any) -> None:
     if observed is None:
         return
     own = np.asarray(model.response_term.data)
+    if any(getattr(model.response_term, f"is_{kind}") for kind in _WITH_MORE_COLUMNS):
+        own = own[:, 0]
     is_same = len(own) == len(observed)
     if is_same and own.shape == observed.shape:
         is_same = np.allclose(own, observed, equal_nan=True)

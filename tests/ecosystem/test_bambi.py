@@ -155,6 +155,37 @@ def test_an_hsgp_is_refused_near_and_past_its_boundary(options):
         at(150)
 
 
+def limited(response, y=PAST["y"]):
+    rows = PAST.assign(y=y.clip(upper=150), s=np.where(y > 150, "right", "none"))
+    return bmb.Model(f"{response} ~ x", rows)
+
+
+@pytest.mark.parametrize(
+    ("response", "name"),
+    [("censored(y, s)", "uncensored"), ("truncated(y, ub=151)", "untruncated")],
+)
+def test_a_response_without_its_limits_is_named_so(response, name):
+    model = limited(response)
+    ours = paths(line(), model, data=FUTURE)
+    assert_standard_normal((ours[name] - 1 - 2 * FUTURE["x"].to_numpy()) / 0.5)
+    with pytest.raises(cr.ModelError, match=f"Ask for '{name}'"):
+        cr.from_pymc(line(), model, response, data=FUTURE)
+
+
+def test_a_support_puts_the_censoring_back():
+    options = {"data": FUTURE, "support": (-np.inf, 150), "prob": 0.8}
+    result = cr.posterior_to_confidence(line(other=(0.0, 1)), limited("censored(y, s)"), **options)
+    assert (result.upper["uncensored"] == 150).all()
+
+
+def test_the_trace_of_other_censored_values_is_refused():
+    observed = xr.Dataset({"censored(y, s)": ("__obs__", PAST["y"].clip(upper=150).to_numpy())})
+    idata = xr.DataTree.from_dict({"posterior": line(), "observed_data": observed})
+    cr.from_pymc(idata, limited("censored(y, s)"))
+    with pytest.raises(cr.ModelError, match="fitted to other values"):
+        cr.from_pymc(idata, limited("censored(y, s)", PAST["y"] + 1))
+
+
 def test_dropped_rows_and_aliases():
     model = bmb.Model("y ~ x", PAST.assign(x=PAST["x"].mask(PAST["x"] == 53)), dropna=True)
     model.set_alias({"y": "sales"})
