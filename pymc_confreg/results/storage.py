@@ -63,7 +63,9 @@ def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
     target = Path(path).resolve()
     files.check_replaceable(target, GROUP, _VERSION)
     # In memory first: HDF5 crashes the process if a disk fills under it.
-    files.replace(target, tree.to_netcdf(engine="h5netcdf"))
+    # The view is released at once, or an error's traceback would keep it past its buffer.
+    with tree.to_netcdf(engine="h5netcdf") as content:
+        files.replace(target, content)
 
 
 def read(source: str | os.PathLike[str] | xr.DataTree) -> tuple[FittedRegion, Certificate, Preview]:

@@ -1,6 +1,8 @@
 """Saving loses nothing that was on the disk."""
 
 import errno
+import gc
+import os
 import stat
 
 import pytest
@@ -69,3 +71,16 @@ def test_no_room_to_write(name, results, tmp_path):
     assert caught.value.errno == errno.EFBIG
     assert path.read_bytes() == before
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_failed_save_holds_no_buffer(results, tmp_path, monkeypatch):
+    def no_room(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", no_room)
+    with pytest.raises(cr.ConfregError) as caught:
+        results[0].to_netcdf(tmp_path / "result.nc")
+    caught.value.cycle = caught.value
+    del caught
+    gc.collect()
