@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import HasInnerGraph
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
@@ -29,11 +29,16 @@ _COMPARISONS = ("GT", "LT", "GE", "LE")
 _ROUNDINGS = ("Floor", "Ceil", "Trunc", "RoundHalfToEven", "RoundHalfAwayFromZero")
 _JUMPS = (*_COMPARISONS, *_ROUNDINGS, "Sign", "Mod", "IntDiv", "SearchsortedOp", "Argmax")
 _KINKS = ("Abs", "Maximum", "Minimum", "Clip", "Max", "Min", "ArcTan2")
-_FLAT_FAR_AWAY = ("Exp", "Exp2", "Expm1", "Sigmoid", "Softplus", "Tanh", "Cosh", "Erf", "Erfc")
+_EXPONENTIALS = ("Exp", "Exp2", "Expm1", "Softplus", "Log1mexp", "Cosh", "Sinh")
+_SIGMOIDS = ("Sigmoid", "Tanh", "Erf", "Erfc", "Erfcx", "ArcTan", "ArcSinh")
+_FLAT_FAR_AWAY = (*_EXPONENTIALS, *_SIGMOIDS)
+_DISTRIBUTION_FUNCTIONS = ("GammaInc", "GammaIncC", "BetaInc")
 _WAVES = ("Sin", "Cos")
 _SHAPES = ("Shape", "Shape_i")
 # These are true, or false, only for an instant or for as long as nothing moves.
 _POINT_TESTS = ("EQ", "NEQ", "IsNan", "IsInf", "Cast", "All", "Any")
+# A higher power rises from next to nothing where its base nears 1, as an exponential does.
+_STEEP_POWER = 8
 
 
 class Watched(NamedTuple):
@@ -127,7 +132,7 @@ class Cutter(Walk[Variable]):
             raise _unlocatable(f"a comparison or rounding inside {node.op}")
         if is_whole and not isinstance(node.op, HasInnerGraph):
             raise _unlocatable(f"{node.op} of the state or the time")
-        self._watch_bumps(name, inputs[0], inputs[-1])
+        self._watch_bumps(copy)
         outputs = [_with_finite_slopes(copy)] if name in ("Pow", "Sqrt") else copy.outputs
         self.moving.update(outputs)
         return outputs
@@ -185,6 +190,8 @@ class Cutter(Walk[Variable]):
         if name == "Clip":
             return larger(smaller(x, inputs[2]), inputs[1])
         if name == "ArcTan2":
+            # The angle turns fast where the point passes near the origin.
+            self.watched.append(Watched(Kind.DIVISOR, x**2 + inputs[1] ** 2))
             angle, is_below = pt.arctan2(*inputs), self._mode(Kind.ABOVE, -x, shape)
             turns = pt.where(is_below, -1.0 * (angle > np.pi / 2), angle < -np.pi / 2)
             return angle + 2 * np.pi * turns
@@ -217,28 +224,61 @@ class Cutter(Walk[Variable]):
                 "no rate changes anything. Give a dose with doses=, or compare with < and >."
             )
 
-    def _watch_bumps(self, name: str, first: Variable, last: Variable) -> None:
+    def _watch_bumps(self, node: Apply) -> None:
         """Watch the argument of a smooth operation that can be flat on both sides of a bump."""
+        name, first, last = _name(node), node.inputs[0], node.inputs[-1]
         if name in _FLAT_FAR_AWAY:
             self.watched.append(Watched(Kind.EXPONENT, first))
+        elif name in _DISTRIBUTION_FUNCTIONS:
+            self.watched.append(Watched(Kind.EXPONENT, _standard_score(*node.inputs)))
         elif name in ("TrueDiv", "Reciprocal") and last in self.moving:
             self.watched.append(Watched(Kind.DIVISOR, last))
-        elif name == "Pow" and last in self.moving:
-            self.watched.append(Watched(Kind.EXPONENT, last * pt.log(abs(first) + 1e-300)))
-        elif name == "Pow" and self._behind(first, _WAVES):
-            self.watched.append(Watched(Kind.EXPONENT, last * (first**2 - 1) / 2))
-        elif name == "Pow" and self._may_divide(first, last):
+        elif name in ("Sqrt", "Log") and self._behind(first, ("Add",)):
+            # As in √(x² + ε), which is |x| with its corner rounded.
             self.watched.append(Watched(Kind.DIVISOR, first))
+        elif name == "Pow":
+            self._watch_power(first, last)
+        elif isinstance(node.op, OpFromGraph):
+            self._watch_inside(node)
+
+    def _watch_power(self, base: Variable, exponent: Variable) -> None:
+        if exponent in self.moving:
+            self.watched.append(Watched(Kind.EXPONENT, exponent * pt.log(abs(base) + 1e-300)))
+            return
+        if self._behind(base, _WAVES):
+            self.watched.append(Watched(Kind.EXPONENT, exponent * (base**2 - 1) / 2))
+            return
+        number = _number(exponent)
+        if number is None or np.any(np.abs(number) > _STEEP_POWER):
+            self.watched.append(Watched(Kind.EXPONENT, exponent * (abs(base) - 1)))
+        if number is None or np.any(number <= 0):
+            is_watched = self._behind(base, ("Sub", "Add"))  # It divides, as (K + y) ** -1 does.
+        else:
+            is_watched = self._behind(base, ("Add",)) if np.any(number % 1) else []  # A root.
+        if is_watched:
+            self.watched.append(Watched(Kind.DIVISOR, base))
+
+    def _watch_inside(self, node: Apply) -> None:
+        """Watch the inner graph of a node that stays whole, such as a softmax."""
+        outputs = Inliner().node(node, node.inputs)
+        for inner in toposort(outputs, node.inputs):
+            if not self.moving.isdisjoint(inner.inputs) and _name(inner) not in _SHAPES:
+                self._watch_bumps(inner)
+                self.moving.update(inner.outputs)
 
     def _behind(self, variable: Variable, names: Sequence[str]) -> list[Apply]:
         """List the moving operations of some kinds that a variable is computed from."""
         found = [one.owner for one in ancestors([variable]) if one.owner]
         return [node for node in found if _name(node) in names and self.moving & set(node.inputs)]
 
-    def _may_divide(self, base: Variable, exponent: Variable) -> bool:
-        """Tell a power of a sum that may be negative, as in (K + y) ** -1."""
-        is_positive = (number := _number(exponent)) is not None and bool(np.all(number > 0))
-        return not is_positive and bool(self._behind(base, ("Sub", "Add")))
+
+def _standard_score(*arguments: Variable) -> Variable:
+    """Say how many sds the last argument of a gamma or beta CDF lies from the mean."""
+    if len(arguments) == 2:
+        shape, x = arguments
+        return (x - shape) / pt.sqrt(shape)
+    a, b, x = arguments
+    return ((a + b) * x - a) * pt.sqrt((a + b + 1) / (a * b))
 
 
 def _number(variable: Variable) -> Any:

@@ -99,6 +99,31 @@ def test_what_a_state_does_briefly_is_seen(name, solver):
     assert solver(f, y0=[0, 1], times=[0, 100])[1, 1] - 1 == pytest.approx(integral, abs=3e-5)
 
 
+# Each rises by 1 within about 0.0001 of the time `at`.
+SIGMOIDS = {
+    "arctan": lambda t, at: pt.arctan(1e9 * (t - at)) / np.pi,
+    "angle": lambda t, at: -pt.arctan2(1e-9, t - at) / np.pi,
+    "power": lambda t, at: -1 / (1 + (t / at) ** 1e6),
+    "softmax": lambda t, at: pt.special.softmax(pt.stack([0, 1e6 * (t - at)]), axis=0)[1],
+    "root": lambda t, at: 5e3 * (rounded_abs(t - at) - rounded_abs(t - at - 1e-4)),
+    "logaddexp": lambda t, at: (
+        pt.logaddexp(0, 1e6 * (t - at) + 1) - pt.logaddexp(0, 1e6 * (t - at))
+    ),
+}
+
+
+def rounded_abs(x):
+    return pt.sqrt(x**2 + 1e-16)
+
+
+@pytest.mark.parametrize("solver", BOTH)
+@pytest.mark.parametrize("name", SIGMOIDS)
+def test_a_pulse_between_two_steep_sigmoids_of_time(name, solver):
+    rise = SIGMOIDS[name]
+    f = lambda y, t, p: 100 * (rise(t, 37.3) - rise(t, 37.303))
+    assert solver(f, y0=1, times=[0, 100])[1, 0] == pytest.approx(1.3, abs=1e-3)
+
+
 @pytest.mark.parametrize("solver", BOTH)
 def test_a_bump_into_an_empty_state(solver):
     f = lambda y, t, p: [1.0, pt.exp(-2 * (y[0] - 50) ** 2)]
