@@ -27,10 +27,13 @@ class Trace:
     groups : mapping of str to Dataset
     is_bare : bool
         Whether the draws came alone, so that nothing is known of how they were made.
+    source : Trace, optional
+        The record as the sampler left it, if the draws have been replaced.
     """
 
     groups: Mapping[str, xr.Dataset] = field(default_factory=dict)
     is_bare: bool = False
+    source: Trace | None = None
 
     @cached_property
     def posterior(self) -> xr.Dataset | None:
@@ -54,7 +57,7 @@ class Trace:
     def with_posterior(self, posterior: xr.Dataset) -> Trace:
         """Return this record with other draws, such as relabelled ones."""
         group = "prior" if self.is_prior else "posterior"
-        return replace(self, groups={**self.groups, group: posterior})
+        return replace(self, groups={**self.groups, group: posterior}, source=self.source or self)
 
     @property
     def n_draws(self) -> int:
@@ -67,6 +70,11 @@ class Trace:
     def is_prior(self) -> bool:
         """Whether the draws are from the prior."""
         return "prior" in self.groups and "posterior" not in self.groups
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether predictions were added, which replaces the record of the data with the model's."""
+        return "posterior_predictive" in self.groups
 
     @property
     def observed(self) -> xr.Dataset:

@@ -15,6 +15,7 @@ from pytensor.scalar.basic import Identity
 from pymc_confreg.arrays import Array, is_placeholder
 from pymc_confreg.binding.bound import BoundModel
 from pymc_confreg.binding.data import ModelData, own_data, same
+from pymc_confreg.binding.density import densities_agree
 from pymc_confreg.binding.graph import ModelGraph
 from pymc_confreg.compilation.comparing import disagreement
 from pymc_confreg.compilation.inlining import downstream
@@ -119,6 +120,36 @@ class Provenance:
                 f"The trace was fitted to other observations of {listing(names)} than the model "
                 "holds. Fit the model again, or put the fitted data back. " + UNCHECKED_REMEDY
             )
+        if self._record_is_true is False:
+            raise ModelError(
+                "The trace was fitted to other observations, data or priors than the model holds: "
+                "the log-density that it stores is not the model's. Fit the model again, or put "
+                "the fitted data back." + _OVERWRITTEN
+            )
+
+    @cached_property
+    def _record_is_true(self) -> bool | None:
+        """Whether the data in the trace is that of the fit; None if nothing tells."""
+        trace = self.trace.source or self.trace
+        if not trace.is_extended or trace.is_prior:
+            return True
+        if not self.is_the_fitted_model or self.interventions:
+            return None
+        bound = BoundModel(self.graph, trace.posterior, self.fitted)
+        observed = self.graph.model.observed_RVs
+        sizes = {one.name: np.size(bound.values(one)) for one in observed}
+        if sizes != {name: record.size for name, record in trace.observed.items()}:
+            return None
+        return densities_agree(bound, trace)
+
+    def doubts_of_the_past(self) -> list[str]:
+        """Say so if the record of the observations may have been overwritten unseen."""
+        if self._record_is_true is not None:
+            return []
+        return [
+            "Predictions may have overwritten the trace's record of its data, so it was not "
+            "checked that the draws were made for the observations that the model holds."
+        ]
 
     @cached_property
     def holds_placeholders(self) -> bool:
@@ -152,7 +183,7 @@ class Provenance:
         ``pm.sample_posterior_predictive`` does so when it extends a trace.
         """
         posterior = self.trace.posterior
-        if posterior is None or "posterior_predictive" not in self.trace.groups:
+        if posterior is None or not self.trace.is_extended:
             return False
         stored = posterior[variable.name]
         shape = BoundModel(self.graph, posterior, self.fitted).values.shape(
@@ -227,13 +258,12 @@ class Provenance:
     def require_same_model(self, contradicted: Collection[Variable]) -> None:
         """Refuse a model that does not give the values that its trace stores."""
         if names := [variable.name for variable in contradicted]:
-            is_extended = "posterior_predictive" in self.trace.groups
             raise ModelError(
                 f"At the trace's own draws and data, the model does not give the stored values of "
                 f"{listing(names)}, so it is not the model that was fitted. Pass that model, or "
                 f"fit this one. If the change is meant, drop {listing(names)} from the posterior."
                 + _OVERWRITTEN
-                * is_extended
+                * self.trace.is_extended
             )
 
     def unchecked(self, used: Collection[Variable]) -> list[str]:

@@ -140,6 +140,7 @@ def _simulated(provenance: Provenance, longer: LongerModel, labels: NewLabels) -
         check_rule(series, bound)
         notes += series.notes
     answer.notes = [*notes, *provenance.unchecked([bound.model[name] for name in longer.targets])]
+    answer.notes += provenance.doubts_of_the_past()
     answer.fresh = [variable.name for variable in (*bound.drawn(values), *continued)]
     return answer
 

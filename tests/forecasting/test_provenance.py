@@ -8,6 +8,7 @@ import xarray as xr
 from pymc.model.transform.optimization import freeze_dims_and_data
 
 import pymc_confreg as cr
+from tests.compilation.running import PYTENSOR
 from tests.helpers import posterior
 
 TINY = 1e-9
@@ -56,6 +57,44 @@ def test_observations_that_were_rolled_on():
 def test_a_model_that_was_built_on_other_observations():
     with pytest.raises(cr.ModelError):
         cr.from_pymc(whole_trace(draws_along_time(level=Y)), local_level(lambda: Y + 5), steps=2)
+
+
+def nuts_trace(model):
+    """Draws with the density that NUTS stores, by PyMC's own compiled function."""
+    draws = posterior(
+        chains=2, draws=5, dims={"level": ["t"]}, coords=TIME, level=(Y, 1.0), sd=(2.0, 0.1)
+    )
+    density = model.compile_logp(mode=PYTENSOR)
+    points = zip(draws["level"].values.reshape(-1, 6), draws["sd"].values.ravel(), strict=True)
+    stored = [density({"level": level, "sd_log__": np.log(sd)}) for level, sd in points]
+    trace = whole_trace(draws)
+    trace["sample_stats"] = xr.Dataset({"lp": draws["sd"].copy(data=np.reshape(stored, (2, 5)))})
+    return trace
+
+
+@pytest.mark.parametrize("thinned", [False, True])
+def test_predictions_do_not_hide_other_observations(thinned):
+    with pm.Model(coords=TIME) as model:
+        level = pm.GaussianRandomWalk("level", init_dist=pm.Normal.dist(), dims="t")
+        record = pm.Data("record", Y, dims="t")
+        pm.Normal("y", level, pm.HalfNormal("sd"), observed=record, dims="t")
+    trace = nuts_trace(model)
+    if thinned:
+        trace["posterior"] = trace["posterior"].isel(draw=[1, 3])
+
+    def extend():
+        options = {"compile_kwargs": {"mode": PYTENSOR}, "progressbar": False}
+        pm.sample_posterior_predictive(trace, model, extend_inferencedata=True, **options)
+
+    extend()
+    assert "overwritten" not in " ".join(cr.from_pymc(trace, model, steps=2).assumptions)
+    del trace["posterior_predictive"]
+    pm.set_data({"record": Y + 0.1}, model)
+    extend()
+    with pytest.raises(cr.ModelError, match="fitted to other observations"):
+        cr.from_pymc(trace, model, steps=2)
+    del trace["sample_stats"]
+    assert "overwritten" in " ".join(cr.from_pymc(trace, model, steps=2).assumptions)
 
 
 def regression(feature=lambda x: x):
