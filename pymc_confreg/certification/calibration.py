@@ -67,6 +67,11 @@ def calibrate(
     allowed = np.floor(allowed_of_worth * (n / worth)).astype(int)
     places = np.minimum(allowed, falling.shape[1] - 1)
     threshold = np.maximum(falling[np.arange(len(joint)), places], least)
+    if (threshold == np.inf).any() and not tally.nonfinite:
+        raise NotCertifiableError(
+            "The shape gives too many finite trajectories a NaN or infinite score. Choose another, "
+            "or, in a shape of your own, keep each cell's scale above 0."
+        )
     if (threshold == np.inf).any():
         raise NotCertifiableError(
             f"Too many trajectories can be in no region: {tally.nonfinite / n:.1%} diverge or have "

@@ -285,7 +285,7 @@ def _judge(
         earliest = exits[rows[t, entry], lane:]
         for i in range(length):
             value, before = values[i], earliest[i]
-            now = step if (value < low) | (value > high) else math.inf
+            now = math.inf if (value >= low) & (value <= high) else step
             # The product is NaN unless the value is finite, and no comparison then replaces it.
             earliest[i] = (now if now < before else before) + 0.0 * value
         values = values[length:]

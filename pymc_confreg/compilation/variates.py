@@ -20,6 +20,8 @@ _STREAMS = 64
 ROW = 2 * _STREAMS
 # Below this many values, seeding the streams costs more than they save.
 _FEWEST = 4096
+# A log-density that changes by less than this between two limits is flat.
+_FLAT_TILT = 1e-12
 _LAYERS = 1024
 # So many normals take less time than one quantile of a truncated normal.
 _TRUNCATION_TRIES = 8
@@ -194,7 +196,11 @@ def _truncated_quantiles(share: Array, mean: Array, sd: Array, lower: Array, upp
     from_lower = scipy.special.log_ndtr((lower - mean) / scale) + np.log1p(-share)
     from_upper = scipy.special.log_ndtr((upper - mean) / scale) + np.log(share)
     values = mean + scale * scipy.special.ndtri_exp(np.logaddexp(from_lower, from_upper))
-    is_valid = (sd > 0) & (lower < upper) & np.isfinite(values)
+    # Limits that are a sliver of the sd apart leave the inversion no digits, and the law is flat.
+    with np.errstate(invalid="ignore"):
+        tilt = (upper - lower) * np.maximum(upper - mean, mean - lower)
+        values = np.where(tilt < _FLAT_TILT * sd**2, lower + share * (upper - lower), values)
+    is_valid = (sd > 0) & np.isfinite(sd) & (lower < upper) & np.isfinite(values)
     return np.where(is_valid, values.clip(lower, upper), np.nan)
 
 

@@ -25,7 +25,7 @@ _FUNCTION_COST = 20
 
 @functools.cache
 def _spectrum(kernel: str, n_inputs: int) -> tuple[Array, Array]:
-    """Return frequencies and their heights. They are fixed: all trajectories are of one model.
+    """Return the sizes of the frequencies, one from each stratum of the spectrum, and their heights.
 
     What the data leave open lies in the spectrum's tail, so its strata are finest there.
     """
@@ -35,9 +35,7 @@ def _spectrum(kernel: str, n_inputs: int) -> tuple[Array, Array]:
         radii = np.sqrt(n_inputs * stats.f.isf(middles, n_inputs, freedom))
     else:
         radii = stats.chi.isf(middles, n_inputs)
-    directions = np.random.default_rng(0).normal(size=(N_FREQUENCIES, n_inputs))
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    return radii[:, None] * directions, np.sqrt(np.diff(beyond))[:, None]
+    return radii, np.sqrt(np.diff(beyond))
 
 
 class PathwiseFunctions(Functions):
@@ -47,32 +45,38 @@ class PathwiseFunctions(Functions):
         self, gp: GaussianProcess, output: int, index: Array, rng: np.random.Generator
     ) -> None:
         super().__init__(gp, output, index, rng)
-        self.normals = standard_normal(rng, (2 * N_FREQUENCIES, len(index)))
+        radii, heights = _spectrum(gp.kernel, gp.n_inputs)
+        # Directions that all trajectories shared would make an error that no sample averages out.
+        directions = standard_normal(rng, (len(index), N_FREQUENCIES, gp.n_inputs))
+        self.frequencies = directions * (radii / np.linalg.norm(directions, axis=2))[..., None]
+        # A normal multiple of a cosine plus one of a sine is a single wave.
+        cosines, sines = standard_normal(rng, (2, len(index), 1, N_FREQUENCIES))
+        self.heights = heights * np.hypot(cosines, sines)
+        self.phases = np.arctan2(sines, cosines).mT
         self.corrections = []
         for basis, lanes in self.groups():
             solve = functools.partial(linalg.solve_triangular, basis.factor, lower=True)
-            prior = self._waves(basis.points).T @ self.normals[:, lanes]
-            self.corrections.append(
-                solve(self.weights[: len(prior), lanes] - solve(prior), trans=1)
-            )
+            prior = np.vstack([self._prior(basis.points, i) for i in range(len(index))[lanes]]).T
+            unexplained = self.weights[: len(prior), lanes] - solve(prior)
+            self.corrections.append(solve(unexplained, trans=1))
 
     @property
     def cost(self) -> float:
         """The multiplications of a lane's step."""
-        return self.n_values * (self.gp.n_inputs + _FUNCTION_COST)
+        return (N_FREQUENCIES + self.sizes.mean()) * (self.gp.n_inputs + _FUNCTION_COST)
 
     @property
     def n_values(self) -> int:
         """The number of a lane's coefficients."""
-        return 2 * N_FREQUENCIES + int(self.sizes.max())
+        return (self.gp.n_inputs + 2) * N_FREQUENCIES + int(self.sizes.max())
 
-    def _waves(self, scaled: Array) -> Array:
-        frequencies, heights = _spectrum(self.gp.kernel, len(scaled))
-        angles = frequencies @ scaled
-        return np.vstack([heights * np.cos(angles), heights * np.sin(angles)])
+    def _prior(self, points: Array, lanes: int | slice) -> Array:
+        """Evaluate some lanes' draws of the prior at points, (..., input, point)."""
+        angles = self.frequencies[lanes] @ points - self.phases[lanes]
+        return self.heights[lanes] @ np.cos(angles)
 
     def _at(self, scaled: Array, normals: Array) -> Array:
-        values = np.einsum("wl,wl->l", self._waves(scaled), self.normals)
+        values = self._prior(scaled.T[..., None], slice(None)).ravel()
         for (basis, lanes), correction in zip(self.groups(), self.corrections, strict=True):
             near = gram(self.gp.kind, scaled[:, lanes].copy(), basis.points)
             values[lanes] += np.einsum("lz,zl->l", near, correction)

@@ -86,7 +86,7 @@ class GPSimulator(Simulator):
         if method == "pathwise":
             notes.append(
                 f"Functions are drawn pathwise: away from its data, the GP is approximated with "
-                f"{N_FREQUENCIES} random frequencies."
+                f"{N_FREQUENCIES} random frequencies for each trajectory."
             )
         self.assumptions = tuple(dict.fromkeys(notes))
         self.outputs = outputs
@@ -317,7 +317,8 @@ def from_gp(
         raise ConfregError("memory is the state of a policy. Pass the policy too.")
     if isinstance(transition, IdentifiedSystem):
         others = {"x0": x0, "observation": observation, "process_sd": process_sd}
-        if unwanted := [name for name, value in others.items() if value is not None]:
+        unwanted = [name for name, value in others.items() if value is not None]
+        if unwanted := unwanted + ["method"] * (method != "exact"):
             raise ConfregError(
                 f"An identified system has its own states, sensors and noise, so leave out "
                 f"{listing(unwanted)}. To start elsewhere, pass the rows before as past=(y, u)."

@@ -91,6 +91,13 @@ def test_truncated_normals(limits):
     np.testing.assert_allclose(quantiles, law.ppf(shares), rtol=1e-9)
 
 
+def test_a_sliver_of_a_wide_normal_is_uniform():
+    values = variates.truncated_normal(
+        np.random.default_rng(0), (5000,), *np.array([0, 1e17, 0, 1])
+    )
+    assert stats.kstest(values, stats.uniform.cdf).pvalue > RISK
+
+
 @pytest.mark.parametrize("size", [3, 5000])
 def test_invalid_truncated_normals_are_nan(size):
     rng = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pymc_confreg as cr
-from pymc_confreg.gp.pathwise import N_FREQUENCIES, PathwiseFunctions
+from pymc_confreg.gp.pathwise import PathwiseFunctions
 
 LANES = 4000
 
@@ -20,7 +20,7 @@ def test_one_function_with_the_moments_of_the_posterior(kernel):
     values = np.array([function(np.tile(point[:, None], LANES), None) for point in points])
     mean, sd = (part[:, 0] for part in gp.predict(points))
     assert (np.abs(values.mean(axis=1) - mean) < 5 * sd / np.sqrt(LANES)).all()
-    np.testing.assert_allclose(values.std(axis=1), sd, rtol=5 / np.sqrt(N_FREQUENCIES))
+    np.testing.assert_allclose(values.std(axis=1), sd, rtol=5 / np.sqrt(2 * LANES))
     np.testing.assert_array_equal(values[1], values[-1])
 
 

@@ -1,5 +1,7 @@
 """Loops that draw their own noise and test limits as they go, against stored trajectories."""
 
+from dataclasses import replace
+
 import cloudpickle
 import numpy as np
 import pymc as pm
@@ -154,3 +156,11 @@ def test_results_do_not_depend_on_stepping(kind, monkeypatch):
 def test_clipped_values_are_not_judged_as_they_come():
     options = {"support": (-1, 1), "n_samples": 100_000, **QUIET}
     assert cr.certify(walk(), cr.Band(-1, 1), **options).certificate.joint["coverage"] == 1
+
+
+def test_nothing_is_inside_a_limit_that_is_nan():
+    region = cr.confidence_region(walk(), **QUIET).region
+    lower = region.geometry.lower.copy()
+    lower[4] = np.nan
+    broken = replace(region, geometry=replace(region.geometry, lower=lower))
+    assert cr.certify(walk(), broken, n_samples=300_000, **QUIET).delta == 1
