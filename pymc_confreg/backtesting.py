@@ -16,13 +16,14 @@ from pymc_confreg.certification.checking import Check, of_forecasts
 from pymc_confreg.certification.shaping import check_options, confidence_region
 from pymc_confreg.certification.simulation import simulate
 from pymc_confreg.engine.tasks import run_tasks
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import ConfregError, ModelError, NotCertifiableError, check_count, listing
 from pymc_confreg.forecasting.entry import default_names, simulator_for
 from pymc_confreg.forecasting.outcomes import real_outcomes
 from pymc_confreg.forecasting.request import Request
 from pymc_confreg.layout.windows import Table, Window, rolling_windows
 from pymc_confreg.results.result import CertifiedRegion
-from pymc_confreg.seeds import Purpose, read_seed, stream
+from pymc_confreg.seeds import Purpose, Seed, read_seed, stream
 from pymc_confreg.simulators.derived import Derivation, Derived
 from pymc_confreg.simulators.protocol import Simulator
 from pymc_confreg.trace import TraceLike, read_trace
@@ -103,8 +104,8 @@ def backtest(
     var_names: str | Sequence[str] | None = None,
     derive: Derivation | None = None,
     fit: Callable[..., TraceLike] | None = None,
-    random_seed: Any = None,
-    executor: Any = None,
+    random_seed: Seed = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
     **options: Any,
 ) -> Check:

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-import numpy as np
-
 from pymc_confreg.arrays import as_names
 from pymc_confreg.certification.shaping import confidence_region
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import ConfregError, listing
 from pymc_confreg.regions.shapes import Shape
 from pymc_confreg.results.result import CertifiedRegion
+from pymc_confreg.seeds import Seed
 from pymc_confreg.simulators.derived import Derivation
 from pymc_confreg.simulators.derived import derive as derived
 from pymc_confreg.simulators.paths import from_paths
@@ -46,9 +46,9 @@ def posterior_to_confidence(
     given: str = "posterior",
     n_samples: int | None = None,
     by: Names | None = None,
-    random_seed: int | np.random.Generator | None = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> CertifiedRegion: ...
 
@@ -74,9 +74,9 @@ def posterior_to_confidence(
     given: str = "posterior",
     n_samples: int | None = None,
     by: Names | None = None,
-    random_seed: int | np.random.Generator | None = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> list[CertifiedRegion]: ...
 
@@ -101,9 +101,9 @@ def posterior_to_confidence(
     given: str = "posterior",
     n_samples: int | None = None,
     by: Names | None = None,
-    random_seed: int | np.random.Generator | None = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> CertifiedRegion | list[CertifiedRegion]:
     """Certify a region that holds whole trajectories of a fitted PyMC model.

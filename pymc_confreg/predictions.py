@@ -10,8 +10,9 @@ import xarray as xr
 from pymc_confreg.certification.plan import chosen_layout
 from pymc_confreg.certification.simulation import check_free_for_draws, labelled_paths
 from pymc_confreg.engine.runner import Runner
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import ConfregError, check_count, listing
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.simulators.derived import Derivation
 from pymc_confreg.simulators.derived import derive as derived
 from pymc_confreg.simulators.protocol import Simulator
@@ -38,9 +39,9 @@ def forecast(
     future: "pm.Model | None" = None,  # noqa: UP037
     derive: Derivation | None = None,
     draws: int | None = None,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> xr.DataTree:
     """Draw one forecast for each posterior draw.

@@ -1,11 +1,13 @@
 """Seeds, and the random streams that come from them."""
 
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
 from pymc_confreg.errors import ConfregError
+
+type Seed = int | np.integer | Sequence[int] | np.random.Generator | np.random.SeedSequence | None
 
 
 class Purpose(IntEnum):
@@ -20,7 +22,7 @@ class Purpose(IntEnum):
     BACKTEST = 6
 
 
-def read_seed(random_seed: Any) -> int:
+def read_seed(random_seed: Seed) -> int:
     """Turn what ``pm.sample`` accepts as a seed into the one integer that results record."""
     if isinstance(random_seed, int | np.integer) and random_seed >= 0:
         return int(random_seed)

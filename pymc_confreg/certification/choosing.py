@@ -11,7 +11,7 @@ from pymc_confreg.errors import ConfregError, check_probability
 from pymc_confreg.regions.questions import Band, Constraint
 from pymc_confreg.results.certificate import percent, rounded_up
 from pymc_confreg.results.result import CertifiedRegion
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 
@@ -66,7 +66,7 @@ def choose(
     *,
     prob: float = 0.95,
     confidence: float = 0.99,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     **options: Any,
 ) -> Choice:
     """Find the first candidate whose whole trajectories are proved to stay inside a region.

@@ -14,6 +14,7 @@ from pymc_confreg.certification.misses import Misses
 from pymc_confreg.certification.plan import Plan, Study, chosen_layout
 from pymc_confreg.certification.tallies import Figures, Tally, preview
 from pymc_confreg.engine.runner import Runner
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import ConfregError, check_choice, check_probability, listing
 from pymc_confreg.regions.bands import pointwise
 from pymc_confreg.regions.protocol import Region
@@ -22,7 +23,7 @@ from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.result import CertifiedRegion
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 # The level that sizes a run and its pointwise band, where none is to be decided.
@@ -45,9 +46,9 @@ def certify(
     max_seconds: float | None = None,
     by: str | Sequence[str] | None = None,
     var_names: str | Sequence[str] | None = None,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> CertifiedRegion:
     """Bound, from both sides, the probability that a trajectory leaves a given region.

@@ -12,9 +12,10 @@ from pymc_confreg.certification.counting import USUAL_PROB, fit_question, miss_b
 from pymc_confreg.certification.misses import Misses
 from pymc_confreg.certification.plan import Study
 from pymc_confreg.engine.runner import Runner
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import check_probability
 from pymc_confreg.results.certificate import miss_probability
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.simulators.protocol import Simulator
 
 
@@ -62,9 +63,9 @@ def exit_times(
     given: str = "posterior",
     n_samples: int | None = None,
     var_names: str | Sequence[str] | None = None,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> ExitTimes:
     """Find when trajectories first leave a region, and how long they can be certified to stay.

@@ -12,6 +12,7 @@ from pymc_confreg.certification.plan import Plan, Study, chosen_layout
 from pymc_confreg.certification.tallies import Tally, preview
 from pymc_confreg.certification.weighing import DESIGN_SHARE
 from pymc_confreg.engine.runner import Runner
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import (
     ConfregError,
     LimitError,
@@ -27,7 +28,7 @@ from pymc_confreg.regions.support import Support
 from pymc_confreg.results.certificate import miss_probability
 from pymc_confreg.results.fitted import FittedRegion
 from pymc_confreg.results.result import CertifiedRegion
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.simulators.protocol import Simulator
 from pymc_confreg.threads import preparing_on
 
@@ -51,9 +52,9 @@ def confidence_region(
     n_samples: int | None = None,
     by: str | Sequence[str] | None = None,
     var_names: str | Sequence[str] | None = None,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> Any:
     """Find a small region that holds whole trajectories with probability ``prob``, and certify it.

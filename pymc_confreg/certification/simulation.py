@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,9 +10,10 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.certification.plan import chosen_layout
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.runner import Runner
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import ConfregError, LimitError, check_count, listing
 from pymc_confreg.layout.cells import Layout
-from pymc_confreg.seeds import Purpose, read_seed, stream
+from pymc_confreg.seeds import Purpose, Seed, read_seed, stream
 from pymc_confreg.simulators.protocol import REQUEST_ATTRS, Simulator
 from pymc_confreg.trace import SAMPLE_DIMS
 
@@ -25,9 +25,9 @@ def simulate(
     n_samples: int,
     *,
     var_names: str | Sequence[str] | None = None,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> xr.Dataset:
     """Make trajectories, using all posterior draws equally often, in a random order.

@@ -8,6 +8,7 @@ from pymc.distributions.truncated import TruncatedRV
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import applys_between
 from pytensor.scan.op import Scan
 from pytensor.tensor import basic, extra_ops, special
@@ -157,17 +158,17 @@ def _lower_graph(
 
 
 @rule(OpFromGraph)
-def _inline(op: Any, node: Apply, *inputs: Value) -> list[Value]:
+def _inline(op: Op, node: Apply, *inputs: Value) -> list[Value]:
     return _lower_graph(op.inner_inputs, checked_outputs(op), inputs)
 
 
 @rule(special.Softmax, special.LogSoftmax, special.LogSumExp, special.LogAddExp)
-def _inline_as_written(op: Any, node: Apply, *inputs: Value) -> list[Value]:
+def _inline_as_written(op: Op, node: Apply, *inputs: Value) -> list[Value]:
     """Lower a stable form, in which PyTensor would find that same form again."""
     return _lower_graph(op.inner_inputs, op.inner_outputs, inputs, stabilises=False)
 
 
-def _checked(op: Any, sources: Sequence[Variable], parameters: Sequence[Value]) -> list[Value]:
+def _checked(op: Op, sources: Sequence[Variable], parameters: Sequence[Value]) -> list[Value]:
     """Make a parameter NaN where PyMC's checks fail, so that the sampler leaves that lane out."""
     checked = list(parameters)
     if formula := allowed(op, tuple(source.type for source in sources)):
@@ -184,13 +185,13 @@ def _checked(op: Any, sources: Sequence[Variable], parameters: Sequence[Value]) 
 
 
 @rule(RandomVariable)
-def _random(op: Any, node: Apply, rng: Value, size: Value, *parameters: Value) -> list[Value]:
+def _random(op: Op, node: Apply, rng: Value, size: Value, *parameters: Value) -> list[Value]:
     checked = parameters if has_formula(op) else _checked(op, node.inputs[2:], parameters)
     return [rng, lower_draw(node, size, parameters, checked)]
 
 
 @rule(TruncatedRV)
-def _truncated(op: Any, node: Apply, *inputs: Value) -> list[Value]:
+def _truncated(op: Op, node: Apply, *inputs: Value) -> list[Value]:
     if not draws_by_rejection(op):
         return _inline(op, node, *inputs)
     rng, size, *given = inputs
@@ -222,7 +223,7 @@ def _has_moving_lengths(op: Scan) -> bool:
 
 
 @rule(Scan)
-def _scan(op: Any, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
+def _scan(op: Op, node: Apply, n_steps: Value, *inputs: Value) -> list[Value]:
     if op.info.as_while or op.info.n_mit_mot or not whole([n_steps])[0]:
         raise NotFixedError
     outer = [n_steps, *inputs]

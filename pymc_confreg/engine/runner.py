@@ -13,7 +13,7 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.engine.interrupts import interrupts_deferred
 from pymc_confreg.engine.progress import with_progress
-from pymc_confreg.engine.workers import Job, Remote, Task, run_blocks
+from pymc_confreg.engine.workers import Job, Remote, Task, Workers, run_blocks
 from pymc_confreg.errors import check_count
 from pymc_confreg.threads import available_cores, keep_freed_memory, one_blas_thread
 
@@ -23,7 +23,7 @@ class Runner:
     """Where blocks run. No setting here changes a result."""
 
     cores: int | None = None
-    executor: Any = None
+    executor: Workers | None = None
     progressbar: bool = True
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import cloudpickle
 
@@ -15,6 +15,11 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.engine.batches import Batch
 from pymc_confreg.errors import ConfregError
 from pymc_confreg.threads import keep_freed_memory, one_blas_thread
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+type Workers = Client | Executor
 
 type Timed = tuple[list[Any], float]
 

@@ -12,7 +12,7 @@ from pymc_confreg.gp import hyperparameters, mcmc
 from pymc_confreg.gp.kernels import KERNELS
 from pymc_confreg.gp.process import KEPT_VALUES, GaussianProcess, training_pairs, trend_features
 from pymc_confreg.gp.tables import column_names, in_order, pairs_of_runs, with_inputs
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.trace import read_trace
 
 MAX_SAMPLED = 1000
@@ -32,7 +32,7 @@ def fit(
     input_lags: int = 1,
     inducing: int | None = None,
     restarts: int = 6,
-    random_seed: Any = 0,
+    random_seed: Seed = 0,
     **sample_kwargs: Any,
 ) -> GaussianProcess:
     """Learn a GP from pairs, from whole trajectories, or from an input/output record.

@@ -21,9 +21,9 @@ from pymc_confreg.errors import ModelError, listing
 from pymc_confreg.hmm import recursions
 from pymc_confreg.hmm.distribution import HiddenMarkovRV
 from pymc_confreg.hmm.emissions import log_likelihoods
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.simulators.compiled import per_draw
-from pymc_confreg.trace import SAMPLE_DIMS, read_trace
+from pymc_confreg.trace import SAMPLE_DIMS, TraceLike, read_trace
 
 
 def find_variable(model: pm.Model, var_name: str | None) -> Variable:
@@ -125,7 +125,7 @@ class _Decoder:
         return xr.DataArray(shaped, samples | coords, [*SAMPLE_DIMS, *self.dims, *extra])
 
 
-def _aligned_decoder(idata: Any, model: pm.Model | None, var_name: str | None) -> _Decoder:
+def _aligned_decoder(idata: TraceLike, model: pm.Model | None, var_name: str | None) -> _Decoder:
     model, posterior = pm.modelcontext(model), read_trace(idata).posterior
     variable = find_variable(model, var_name)
     return _Decoder(
@@ -138,7 +138,11 @@ def _aligned_decoder(idata: Any, model: pm.Model | None, var_name: str | None) -
 
 
 def state_probabilities(
-    idata: Any, model: pm.Model | None = None, var_name: str | None = None, *, by_draw: bool = False
+    idata: TraceLike,
+    model: pm.Model | None = None,
+    var_name: str | None = None,
+    *,
+    by_draw: bool = False,
 ) -> xr.Dataset:
     """Give the probability of each state at each time.
 
@@ -181,7 +185,7 @@ def state_probabilities(
 
 
 def likeliest_path(
-    idata: Any, model: pm.Model | None = None, var_name: str | None = None
+    idata: TraceLike, model: pm.Model | None = None, var_name: str | None = None
 ) -> xr.DataArray:
     """Find the path of states with the highest log-probability, averaged over the posterior (Viterbi).
 
@@ -219,11 +223,11 @@ def likeliest_path(
 
 
 def sample_paths(
-    idata: Any,
+    idata: TraceLike,
     model: pm.Model | None = None,
     var_name: str | None = None,
     *,
-    random_seed: Any = None,
+    random_seed: Seed = None,
 ) -> xr.DataArray:
     """Draw one path of states for each posterior draw.
 
@@ -259,7 +263,7 @@ def sample_paths(
 
 
 def relabel(
-    idata: Any,
+    idata: TraceLike,
     model: pm.Model | None = None,
     var_name: str | None = None,
     *,

@@ -30,7 +30,7 @@ from pymc_confreg.hmm.gibbs import Gibbs
 from pymc_confreg.hmm.modes import Jumps, Runs, features, find_modes, has_collapsed, nearest_modes
 from pymc_confreg.hmm.ready_made import DIMS, ReadyMade
 from pymc_confreg.layout.labels import as_index, guess_time_dim
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.threads import available_cores
 from pymc_confreg.trace import SAMPLE_DIMS
 
@@ -57,7 +57,7 @@ def fit(
     *,
     sigma: str = "shared",
     lags: int = 0,
-    random_seed: Any = None,
+    random_seed: Seed = None,
     **sample_kwargs: Any,
 ) -> tuple[xr.DataTree, pm.Model]:
     """Fit a hidden Markov model by Gibbs sampling, with jumps between its modes.

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_confreg.engine.runner import Runner
+from pymc_confreg.engine.workers import Workers
 from pymc_confreg.errors import ModelError, check_choice, check_count
 from pymc_confreg.ode.filtering import Method
 from pymc_confreg.ode.nodes import ByInversion, Nodes
@@ -18,7 +19,7 @@ from pymc_confreg.ode.quadrature import Mixture, Quadrature, check_nodes
 from pymc_confreg.ode.reading import check_positive
 from pymc_confreg.ode.uncertain import Statement, Uncertain
 from pymc_confreg.ode.verifying import verify
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.trace import read_trace
 
 _RULES = ("auto", "cubature", "gauss-hermite", "sobol", "draws")
@@ -46,9 +47,9 @@ def propagate(
     method: str = "ek1",
     diffusion: float | None = None,
     coords: Mapping[str, Any] | None = None,
-    random_seed: Any = 0,
+    random_seed: Seed = 0,
     cores: int | None = None,
-    executor: Any = None,
+    executor: Workers | None = None,
     progressbar: bool = True,
 ) -> xr.Dataset:
     """Propagate uncertain parameters and initial values through an ODE filter.

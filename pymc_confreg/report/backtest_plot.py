@@ -9,7 +9,7 @@ from arviz_plots import PlotCollection
 
 from pymc_confreg.certification.checking import Check
 from pymc_confreg.errors import ConfregError
-from pymc_confreg.report.canvas import Canvas, time_places
+from pymc_confreg.report.canvas import Canvas, SomeAxes, time_places
 from pymc_confreg.report.region_plot import draw_region, tracks
 
 
@@ -18,7 +18,7 @@ def plot_backtest(
     *,
     var_names: str | Sequence[str] | None = None,
     coords: Mapping[str, Any] | None = None,
-    ax: Any = None,
+    ax: SomeAxes | None = None,
     backend: str | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:

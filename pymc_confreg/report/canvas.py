@@ -11,9 +11,13 @@ import pandas as pd
 import xarray as xr
 from arviz_base import rcParams
 from arviz_plots import PlotCollection
+from matplotlib.axes import Axes
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.errors import ConfregError, listing
+
+# One axes, or one for each panel.
+type SomeAxes = Axes | Sequence[Axes] | Array
 
 
 class Canvas:
@@ -25,7 +29,7 @@ class Canvas:
         backend: str | None,
         size: tuple[float, float],
         pc_kwargs: Mapping[str, Any],
-        ax: Any = None,
+        ax: SomeAxes | None = None,
     ) -> None:
         self.name = backend or (rcParams["plot.backend"] if ax is None else "matplotlib")
         self.backend = import_module(f"arviz_plots.backend.{self.name}")

@@ -11,7 +11,7 @@ from pymc_confreg.arrays import as_names
 from pymc_confreg.certification.exits import ExitTimes
 from pymc_confreg.errors import ConfregError, check_count
 from pymc_confreg.layout.labels import as_index
-from pymc_confreg.report.canvas import Canvas, time_places
+from pymc_confreg.report.canvas import Canvas, SomeAxes, time_places
 from pymc_confreg.report.region_plot import tracks
 from pymc_confreg.results.certificate import percent
 from pymc_confreg.results.result import CertifiedRegion
@@ -23,7 +23,7 @@ def plot_phase(
     var_names: str | Sequence[str] | None = None,
     coords: Mapping[str, Any] | None = None,
     every: int | None = None,
-    ax: Any = None,
+    ax: SomeAxes | None = None,
     backend: str | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -73,7 +73,7 @@ def plot_exits(
     exits: ExitTimes,
     *,
     var_names: str | Sequence[str] | None = None,
-    ax: Any = None,
+    ax: SomeAxes | None = None,
     backend: str | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -100,7 +100,7 @@ def plot_exits(
     x = time_places(times)
     panels = {"first exits": "share that first leaves", "left so far": "share that has left"}
     names = as_names(var_names) or list(map(str, exits.distribution))
-    if ax is not None and np.size(ax) == 1:
+    if ax is not None and np.asarray(ax).size == 1:
         del panels["first exits"]
         names = []
     canvas = Canvas(list(panels), backend, (8.5, 2.6), pc_kwargs, ax)

@@ -12,7 +12,7 @@ from pymc_confreg.arrays import Array, as_names
 from pymc_confreg.errors import ConfregError, LimitError, listing
 from pymc_confreg.layout.cells import Layout
 from pymc_confreg.layout.labels import as_index
-from pymc_confreg.report.canvas import Canvas, time_places
+from pymc_confreg.report.canvas import Canvas, SomeAxes, time_places
 from pymc_confreg.report.summaries import as_results
 from pymc_confreg.results.certificate import percent
 from pymc_confreg.results.result import CertifiedRegion
@@ -86,7 +86,7 @@ def plot_region(
     history: int | None = None,
     num_samples: int = 5,
     pointwise: bool = True,
-    ax: Any = None,
+    ax: SomeAxes | None = None,
     backend: str | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import blockwise, elemwise, extra_ops
 from pytensor.tensor.linalg import Cholesky
@@ -34,7 +35,7 @@ from pymc_confreg.compilation.rules.registry import NotFixedError, fixed, rule
 
 
 @rule(IfElse)
-def _branch(op: Any, node: Apply, condition: Value, *options: Value) -> list[Value]:
+def _branch(op: Op, node: Apply, condition: Value, *options: Value) -> list[Value]:
     yes, no = options[: op.n_outs], options[op.n_outs :]
     if condition.varies == Varies.NEVER:
         return list(yes if condition.data else no)
@@ -44,7 +45,7 @@ def _branch(op: Any, node: Apply, condition: Value, *options: Value) -> list[Val
 
 
 @rule(CheckAndRaise)
-def _check(op: Any, node: Apply, x: Value, *conditions: Value) -> Value:
+def _check(op: Op, node: Apply, x: Value, *conditions: Value) -> Value:
     for condition in conditions:
         # Not an error yet, even for a constant: PyMC's graphs have failing checks on values that
         # nothing uses.
@@ -96,7 +97,7 @@ def _ufunc(scalar_op: Any, is_boolean: bool) -> Any:
 
 
 @rule(elemwise.Elemwise)
-def _elementwise(op: Any, node: Apply, *inputs: Value) -> Value | None:
+def _elementwise(op: Op, node: Apply, *inputs: Value) -> Value | None:
     kind, result = type(op.scalar_op).__name__, np.dtype(node.outputs[0].dtype).kind
     together = np.broadcast_shapes(*(value.shape for value in inputs))
     check_size(together)
@@ -151,7 +152,7 @@ def _power(base: Value, exponent: Value) -> Value:
     return elementwise(np.power, base, exponent)
 
 
-def _axes(op: Any, x: Value) -> tuple[int, ...]:
+def _axes(op: Op, x: Value) -> tuple[int, ...]:
     return (
         tuple(range(len(x.shape)))
         if op.axis is None
@@ -160,7 +161,7 @@ def _axes(op: Any, x: Value) -> tuple[int, ...]:
 
 
 @rule(elemwise.CAReduce)
-def _reduce(op: Any, node: Apply, x: Value) -> Value | None:
+def _reduce(op: Op, node: Apply, x: Value) -> Value | None:
     ufunc = _ufunc(op.scalar_op, is_boolean=True)
     if ufunc is None:
         return None
@@ -169,7 +170,7 @@ def _reduce(op: Any, node: Apply, x: Value) -> Value | None:
 
 
 @rule(Argmax)
-def _argmax(op: Any, node: Apply, x: Value) -> Value | None:
+def _argmax(op: Op, node: Apply, x: Value) -> Value | None:
     axes = _axes(op, x)
     return (
         apply(ops.Stacked(lambda stack: stack.argmax(axes[0] + 1)), x) if len(axes) == 1 else None
@@ -177,20 +178,20 @@ def _argmax(op: Any, node: Apply, x: Value) -> Value | None:
 
 
 @rule(extra_ops.CumOp)
-def _accumulate(op: Any, node: Apply, x: Value) -> Value:
+def _accumulate(op: Op, node: Apply, x: Value) -> Value:
     ufunc = np.add if op.mode == "add" else np.multiply
     # PyTensor declares the type of x, but like NumPy it gives running counts in a wide one.
     return apply(ops.Accumulate(ufunc, op.axis % len(x.shape)), x)
 
 
 @rule(blockwise.Blockwise)
-def _batched(op: Any, node: Apply, *inputs: Value) -> Any:
+def _batched(op: Op, node: Apply, *inputs: Value) -> Any:
     value = lower_batched(op.core_op, *inputs)
     return value and in_type(value, node)
 
 
 @functools.singledispatch
-def lower_batched(op: Any, *inputs: Value) -> Value | None:
+def lower_batched(op: Op, *inputs: Value) -> Value | None:
     """Lower an operation whose inputs have batch axes in front; None if it has no such rule."""
     return None
 
@@ -232,7 +233,7 @@ def _search(op: extra_ops.SearchsortedOp, knots: Value, x: Value, *sorter: Value
 
 
 @rule(extra_ops.SearchsortedOp)
-def _plain_search(op: Any, node: Apply, knots: Value, x: Value, *sorter: Value) -> Value | None:
+def _plain_search(op: Op, node: Apply, knots: Value, x: Value, *sorter: Value) -> Value | None:
     return _search(op, knots.reshape((1,) * len(x.shape) + knots.shape), x, *sorter)
 
 

@@ -1,12 +1,12 @@
 """The shapes and samplers of random variables."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.simulator import SimulatorRV
 from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
 
 from pymc_confreg.compilation.graph import Value, apply
 from pymc_confreg.compilation.noise import FROM_STANDARD_NOISE, Draw
@@ -37,13 +37,13 @@ def batch_shape(
     return tuple(lengths)
 
 
-def _is_standard(op: Any) -> bool:
+def _is_standard(op: Op) -> bool:
     """Tell whether a sampler is PyTensor's or PyMC's own, and so broadcasts as NumPy does."""
     is_theirs = type(op).__module__.startswith(("pytensor.", "pymc."))
     return is_theirs and not isinstance(op, CustomDistRV | SimulatorRV)
 
 
-def has_formula(op: Any) -> bool:
+def has_formula(op: Op) -> bool:
     """Tell whether a law is written as a function of standard noise, which checks its parameters."""
     return _is_standard(op) and op.name in FROM_STANDARD_NOISE
 
@@ -72,7 +72,7 @@ def lower_draw(
 
 
 def _core_shape(
-    op: Any, batch: tuple[int, ...], parameters: Sequence[Value], dtypes: Sequence[str]
+    op: Op, batch: tuple[int, ...], parameters: Sequence[Value], dtypes: Sequence[str]
 ) -> tuple[int, ...]:
     """Return the shape of one draw; from the signature if it can, as an example may be invalid."""
     lengths: dict[str, int] = {}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytensor.graph.basic import Apply
+from pytensor.graph.op import Op
 
 from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.graph import Value, Varies
@@ -32,7 +33,7 @@ def is_boxed(value: Value) -> bool:
 
 
 @functools.singledispatch
-def lower_operation(op: Any, node: Apply, *inputs: Value) -> Any:
+def lower_operation(op: Op, node: Apply, *inputs: Value) -> Any:
     """Return the lowered outputs of a node, or None to have PyTensor run it lane by lane."""
     return None
 

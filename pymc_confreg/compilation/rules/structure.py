@@ -9,6 +9,7 @@ from pymc.data import MinibatchOp
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
 from pytensor.tensor import basic, elemwise, extra_ops, subtensor
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
@@ -34,39 +35,39 @@ from pymc_confreg.compilation.rules.registry import fixed, rule, whole
     SpecifyShape,
     MinibatchRandomVariable,
 )
-def _same(op: Any, node: Apply, x: Value, *_: Value) -> Value:
+def _same(op: Op, node: Apply, x: Value, *_: Value) -> Value:
     return x
 
 
 @rule(MinibatchOp)
-def _all_of_the_data(op: Any, node: Apply, *inputs: Value) -> Sequence[Value]:
+def _all_of_the_data(op: Op, node: Apply, *inputs: Value) -> Sequence[Value]:
     return inputs[: len(node.outputs)]
 
 
 @rule(elemwise.DimShuffle)
-def _shuffle(op: Any, node: Apply, x: Value) -> Value:
+def _shuffle(op: Op, node: Apply, x: Value) -> Value:
     return apply(ops.Shuffle(tuple(op.new_order)), x)
 
 
 @rule(Shape, Shape_i)
-def _shape(op: Any, node: Apply, x: Value) -> Value:
+def _shape(op: Op, node: Apply, x: Value) -> Value:
     return constant(np.array(x.shape, dtype=int)[getattr(op, "i", ...)])
 
 
 @rule(Reshape)
-def _reshape(op: Any, node: Apply, x: Value, new: Value) -> Value:
+def _reshape(op: Op, node: Apply, x: Value, new: Value) -> Value:
     return x.reshape(x.probe[..., 0].reshape(whole([new])).shape)
 
 
 @rule(JoinDims, SplitDims)
-def _regroup(op: Any, node: Apply, x: Value, *settings: Value) -> Value:
+def _regroup(op: Op, node: Apply, x: Value, *settings: Value) -> Value:
     result: list[list[Any]] = [[None]]
     op.perform(node, [x.data, *(fixed(s).astype(int) for s in settings)], result)
     return x.reshape(result[0][0].shape)
 
 
 @rule(extra_ops.Repeat, basic.ExtractDiag, basic.Split)
-def _rearrange(op: Any, node: Apply, x: Value, *settings: Value) -> list[Value]:
+def _rearrange(op: Op, node: Apply, x: Value, *settings: Value) -> list[Value]:
     """Run an operation that only moves entries on their positions, then gather."""
     moved: list[list[Any]] = [[None] for _ in node.outputs]
     op.perform(
@@ -76,18 +77,18 @@ def _rearrange(op: Any, node: Apply, x: Value, *settings: Value) -> list[Value]:
 
 
 @rule(basic.Alloc)
-def _alloc(op: Any, node: Apply, x: Value, *sizes: Value) -> Value:
+def _alloc(op: Op, node: Apply, x: Value, *sizes: Value) -> Value:
     check_size(whole(sizes))
     return x.broadcast(whole(sizes))
 
 
 @rule(basic.AllocEmpty)
-def _empty(op: Any, node: Apply, *sizes: Value) -> Value:
+def _empty(op: Op, node: Apply, *sizes: Value) -> Value:
     return constant(np.nan).broadcast(whole(sizes))
 
 
 @rule(basic.ARange)
-def _range(op: Any, node: Apply, *limits: Value) -> Value:
+def _range(op: Op, node: Apply, *limits: Value) -> Value:
     start, stop, step = (fixed(limit).item() for limit in limits)
     count = max(0, math.ceil((stop - start) / step))
     check_size([count])
@@ -95,19 +96,19 @@ def _range(op: Any, node: Apply, *limits: Value) -> Value:
 
 
 @rule(basic.MakeVector)
-def _vector(op: Any, node: Apply, *items: Value) -> Value:
+def _vector(op: Op, node: Apply, *items: Value) -> Value:
     return (
         join([item.expand(0) for item in items], 0) if items else constant(np.zeros(0, dtype=int))
     )
 
 
 @rule(basic.Join)
-def _join(op: Any, node: Apply, *parts: Value) -> Value:
+def _join(op: Op, node: Apply, *parts: Value) -> Value:
     return join(parts, op.axis)
 
 
 def _index_parts(
-    op: Any, variables: Sequence[Variable], values: Sequence[Value]
+    op: Op, variables: Sequence[Variable], values: Sequence[Value]
 ) -> tuple[ops.Index, list[Value]]:
     pattern: list[slice | None] = []
     indices = []
@@ -130,13 +131,13 @@ def _index_parts(
 
 
 @rule(subtensor.Subtensor, subtensor.AdvancedSubtensor)
-def _index(op: Any, node: Apply, x: Value, *indices: Value) -> Value:
+def _index(op: Op, node: Apply, x: Value, *indices: Value) -> Value:
     index, used = _index_parts(op, node.inputs[1:], indices)
     return apply(index, x, *used)
 
 
 @rule(subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
-def _update(op: Any, node: Apply, x: Value, new: Value, *indices: Value) -> Value | None:
+def _update(op: Op, node: Apply, x: Value, new: Value, *indices: Value) -> Value | None:
     if any(index.varies != Varies.NEVER for index in indices) or getattr(
         op, "ignore_duplicates", False
     ):

@@ -22,7 +22,7 @@ from pymc_confreg.gp.identification.reading import (
 )
 from pymc_confreg.gp.identification.search import Findings, search
 from pymc_confreg.gp.identification.trials import without_held_back
-from pymc_confreg.seeds import read_seed
+from pymc_confreg.seeds import Seed, read_seed
 from pymc_confreg.threads import one_blas_thread
 
 MAX_STATES = 12
@@ -131,7 +131,7 @@ def identify(
     *,
     n_states: int | None = None,
     feedthrough: bool | None = None,
-    random_seed: Any = 0,
+    random_seed: Seed = 0,
 ) -> IdentifiedSystem:
     """Learn a system with hidden states from noisy measurements of its outputs.
 
