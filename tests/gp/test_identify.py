@@ -242,3 +242,10 @@ def test_noise_keeps_its_tails_and_its_growth_with_the_reading():
 def test_limits_by_the_name_of_a_column(heater, upper, verdict):
     simulator = cr.from_gp(heater, steps=20, inputs=[0.5] * 20)
     assert cr.certify(simulator, cr.Band(upper=upper), prob=0.95, **QUIET).verdict == verdict
+
+
+def test_doubt_outlasts_an_excursion(heater):
+    y = paths(cr.from_gp(heater, steps=80, inputs=[1.0] * 20 + [0.0] * 60))[..., 0]
+    is_back = y.mean(axis=0) < 0.5
+    first_back = 25 + is_back[25:].argmax()
+    assert y[:, first_back].std() > 1.5 * y[:, -1].std()

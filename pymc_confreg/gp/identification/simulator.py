@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from scipy import signal
 
-from pymc_confreg.arrays import Array, as_floats
+from pymc_confreg.arrays import Array, as_floats, kernel
 from pymc_confreg.compilation.variates import standard_normal
 from pymc_confreg.coupling import stream_of
 from pymc_confreg.errors import ConfregError
@@ -22,6 +22,7 @@ from pymc_confreg.gp.identification.reading import (
     read_tables,
     unbroken_runs,
 )
+from pymc_confreg.gp.identification.stability import largest_pole
 from pymc_confreg.gp.identification.system import IdentifiedSystem
 from pymc_confreg.gp.policies import Policy
 from pymc_confreg.gp.tables import in_order, row_labels
@@ -41,6 +42,8 @@ _STRANGE_RESIDUAL = 6.0
 _STEP_TOLERANCE = 0.11
 # Past the range of its record, the system's gain is uncertain by this share (one sd).
 _GAIN_DOUBT = 0.5
+# That doubt fades as the model's slowest pole does, within these shares for each row.
+_FADING = (0.9, 0.98)
 # An output that is this many times the record's range outside it has diverged.
 _DIVERGED = 5
 # A block holds the weights of all its lanes.
@@ -118,26 +121,36 @@ class SystemSimulator(Simulator):
             acting = system.inputs.standard(acting, axis=1)
             run.apply(first, acting + input_doubt * system.inputs.novelty(acting))
 
-        def measure(first: int, stop: int) -> Array:
-            y = run.outputs(first, stop)
-            y += output_doubt * system.outputs.excess(y) + discrepancy[first:stop]
+        y = np.empty_like(discrepancy)
+        fading = np.clip(largest_pole(run.model), *_FADING)
+        excursion = np.zeros(y.shape[1:])
+
+        def measure(first: int, stop: int) -> None:
+            values = run.outputs(first, stop)
+            excess = system.outputs.excess(values)
+            _linger(excess, fading, excursion)
+            values += output_doubt * excess + discrepancy[first:stop]
             for i, shape in enumerate(shapes):
-                y[:, i] += shape.applied(noise[i][first:stop], y[:, i])
-            return system.outputs.natural(y)
+                values[:, i] += shape.applied(noise[i][first:stop], values[:, i])
+            y[first:stop] = system.outputs.natural(values)
 
         if self.policy is None:
             apply(0, self.steps)
+            measure(0, self.steps)
         else:
             memory = self.policy.start(lanes)
             seen = np.repeat(self.past.y[-1][:, None], lanes, axis=1)
             for k in range(self.steps):
-                if k or not system.has_feedthrough:
-                    latest = k - system.has_feedthrough
-                    (seen,) = measure(latest, latest + 1)
+                if not system.has_feedthrough:
+                    measure(k, k + 1)
+                    seen = y[k]
                 action, memory = self.policy(seen, k, memory, stream_of(rng, "policy"))
                 u[n_waiting + k] += action
                 apply(k, k + 1)
-        return {"y": self._without_divergence(measure(0, self.steps)), "u": u[n_waiting:]}
+                if system.has_feedthrough:
+                    measure(k, k + 1)
+                    seen = y[k]
+        return {"y": self._without_divergence(y), "u": u[n_waiting:]}
 
     def _discrepancy(self, lanes: int, rng: np.random.Generator) -> Array:
         """Draw the error that the models do not explain. It starts from 0, as the past is known."""
@@ -162,6 +175,21 @@ class SystemSimulator(Simulator):
         if is_gone.any():
             return np.where(np.logical_or.accumulate(is_gone, axis=0), np.nan, y)
         return y
+
+
+@kernel
+def _linger(excess: Array, fading: float, excursion: Array) -> None:
+    """Let each excess, (row, output, lane), fade rather than end: an error made out there lasts.
+
+    ``excursion`` is what is left from earlier rows, and is updated.
+    """
+    for k in range(len(excess)):
+        for i in range(excess.shape[1]):
+            for lane in range(excess.shape[2]):
+                left = fading * excursion[i, lane]
+                if abs(left) > abs(excess[k, i, lane]):
+                    excess[k, i, lane] = left
+                excursion[i, lane] = excess[k, i, lane]
 
 
 def _assumptions(system: IdentifiedSystem, has_policy: bool) -> tuple[str, ...]:

@@ -20,13 +20,14 @@ def _linear_part(model: Model) -> Array:
     return model.transition.weights[:, 1 : 1 + model.n_states]
 
 
-def _largest_pole(model: Model) -> float:
+def largest_pole(model: Model) -> float:
+    """Return the share of a deviation that the linear part keeps from row to row, in the long run."""
     return np.abs(np.linalg.eigvals(_linear_part(model))).max()
 
 
 def pole_limit(linear: Model) -> float:
     """Allow poles half-way from a linear model's largest to 1. If that is unstable, allow any."""
-    largest = _largest_pole(linear)
+    largest = largest_pole(linear)
     return float(1 + largest) / 2 if largest < 1 else np.inf
 
 
@@ -42,7 +43,7 @@ def _poles(model: Model) -> tuple[Array, Array]:
 
 def instability(model: Model) -> tuple[Array, Array]:
     """Return how many sds the poles are past the limit, and the slopes of those by the weights."""
-    if _largest_pole(model) <= model.pole_limit:
+    if largest_pole(model) <= model.pole_limit:
         return np.zeros(0), np.zeros((0, len(model.weights)))
     sizes, slopes = _poles(model)
     is_past = sizes > model.pole_limit
