@@ -50,7 +50,7 @@ def study(seed, rows, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--rows", type=int, default=500)
     parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,6 @@ from pymc_confreg.gp.identification.trials import (
     Trial,
     Windows,
     mixed,
-    spread,
     without_held_back,
 )
 
@@ -37,11 +37,13 @@ _ROWS_FOR_START = 30
 _COMPLEXITY_COST = 2.5
 _FINALISTS = 10
 _MOST_MEMBERS = 6
-# A member's score, over all rows or over the held-back ones, is within this of the best one's.
+# A good member's score, over all rows or over the held-back ones, is within this of the best one's.
 _MEMBER_MARGIN = 0.25
-# Its paths spread at most this many times as far as those of the few best: strays would set the band.
-_MOST_SPREAD = 2.0
+# Its band is at most this many times as wide as those of the few best.
+_MOST_WIDTH = 2.0
 _FEW_BEST = 3
+# A member that fails either test outweighs this many that pass.
+_POOR_MEMBER_COST = 2
 # Scores that differ by less than this are alike.
 _SCORE_NOISE = 0.02
 
@@ -92,7 +94,8 @@ def search(whole: Record, structure: Structure, seed: int) -> Findings:
         [partial(_refitted, one, whole, trial, seed) for one in finalists]
     )
     final = dict(zip(finalists, refitted, strict=True))
-    chosen = _no_worse_than(linear, _near_the_best(final), trial)
+    widths = quietly_on_threads([partial(_band_width, one, trial, seed) for one in refitted])
+    chosen = _best_mixture(_judged(final, dict(zip(finalists, widths, strict=True))), linear, trial)
     runs = mixed([one.runs for one in chosen])
     return Findings(
         [final[one].posterior for one in chosen],
@@ -123,8 +126,7 @@ def _tried(fit: Fit, trial: Trial, seed: int) -> Candidate | None:
         return None
     try:
         posterior = Posterior.around(fit.filtered, not fit.parent, np.random.default_rng(seed))
-        model = posterior.model._replace(starts=_starts(posterior, fit, trial.record))
-        runs = trial.run(replace(posterior, model=model), seed)
+        runs = trial.run(_started(posterior, fit, trial.record), seed)
     except np.linalg.LinAlgError:
         return None
     held_back, seen = trial.scores(runs)
@@ -133,46 +135,62 @@ def _tried(fit: Fit, trial: Trial, seed: int) -> Candidate | None:
     return Candidate(fit, posterior, runs, score, held_back)
 
 
-def _starts(posterior: Posterior, fit: Fit, record: Record) -> Array:
-    """Return the first state of each run of a record, which need not be the fitted one."""
+def _band_width(candidate: Candidate, trial: Trial, seed: int) -> float:
+    return trial.band_width(_started(candidate.posterior, candidate.fit, trial.record), seed)
+
+
+def _started(posterior: Posterior, fit: Fit, record: Record) -> Posterior:
+    """Give a model the first state of each run of a record, which need not be the fitted one."""
     fitted = fit.filtered.record
     if np.array_equal(fitted.y[fitted.edges[:-1]], record.y[record.edges[:-1]], equal_nan=True):
-        return posterior.model.starts
+        return posterior
     heads = [record.take([span[:_ROWS_FOR_START]]) for span in record.spans]
-    return posterior.visited[[posterior.shares_of_visited(head).argmax() for head in heads]]
+    starts = posterior.visited[[posterior.shares_of_visited(head).argmax() for head in heads]]
+    return replace(posterior, model=posterior.model._replace(starts=starts))
 
 
 def _refitted(candidate: Candidate, whole: Record, trial: Trial, seed: int) -> Candidate:
     """Fit a candidate to all rows. If it then runs free worse than before, it stays as it was."""
-    starts = _starts(candidate.posterior, candidate.fit, whole)
+    starts = _started(candidate.posterior, candidate.fit, whole).model.starts
     refitted = _tried(refit(candidate.fit, whole, starts), trial, seed)
     return refitted if refitted and refitted.score < candidate.score + _SCORE_NOISE else candidate
 
 
-def _near_the_best(final: dict[Candidate, Candidate]) -> list[Candidate]:
-    """Rank the candidates by their scores before and after the last fit, and take the good ones."""
+def _judged(
+    final: dict[Candidate, Candidate], widths: dict[Candidate, float]
+) -> dict[Candidate, bool]:
+    """Rank the finalists by their scores before and after the last fit, and say which are good."""
     scores = {one: (one.score + refitted.score) / 2 for one, refitted in final.items()}
     ranked = sorted(scores, key=scores.__getitem__)
     best = ranked[0]
-    usual_spread = np.median([spread(final[one].runs) for one in ranked[:_FEW_BEST]])
+    usual_width = np.median([widths[one] for one in ranked[:_FEW_BEST]])
 
     def is_good(one: Candidate) -> bool:
         shortfall = min(scores[one] - scores[best], one.held_back_score - best.held_back_score)
-        return shortfall < _MEMBER_MARGIN and spread(final[one].runs) <= _MOST_SPREAD * usual_spread
+        return bool(shortfall < _MEMBER_MARGIN and widths[one] <= _MOST_WIDTH * usual_width)
 
-    return list(filter(is_good, ranked))[:_MOST_MEMBERS] or [best]
+    return {one: is_good(one) for one in ranked}
 
 
-def _no_worse_than(linear: Candidate, members: list[Candidate], trial: Trial) -> list[Candidate]:
-    """Drop the worst members until the mixture's held-back error is at most the linear model's."""
+def _best_mixture(
+    are_good: dict[Candidate, bool], linear: Candidate, trial: Trial
+) -> list[Candidate]:
+    """Take many good members and few others, with a held-back error of at most the linear model's."""
+    errors = {one: trial.windows[0].errors(one.runs[0]) for one in are_good}
 
-    def error(*mixture: Candidate) -> float:
-        return np.sum(trial.held_back_rmse(mixed([one.runs for one in mixture])) ** 2)
+    def error(members: tuple[Candidate, ...]) -> float:
+        mean = np.mean([errors[one] for one in members], axis=0)
+        return np.nanmean(mean**2, axis=(0, 1)).sum()
 
-    while members and error(*members) > error(linear):
-        worst = max(members, key=error)
-        members = [one for one in members if one is not worst]
-    return members or [linear]
+    def merit(members: tuple[Candidate, ...]) -> int:
+        return sum(1 if are_good[one] else -_POOR_MEMBER_COST for one in members)
+
+    sizes = range(1, _MOST_MEMBERS + 1)
+    mixtures = [members for size in sizes for members in combinations(are_good, size)]
+    # The sort is stable, so of equal merits the better ranks come first.
+    mixtures.sort(key=merit, reverse=True)
+    limit = error((linear,))
+    return list(next(members for members in mixtures if error(members) <= limit))
 
 
 def _discrepancy(windows: Windows, paths: Array) -> Discrepancy:

@@ -17,6 +17,8 @@ _SHORT = 10
 _LONG_WITHOUT_INPUTS = 30
 _MOST_WINDOWS = 40
 _PATHS = 48
+_BAND_PATHS = 200
+_BAND_STEPS = 1000
 # A path that runs away counts as this many sds off, so that it has a score.
 _FARTHEST = 30.0
 _FEW = 0.05
@@ -31,6 +33,11 @@ def without_held_back(record: Record) -> Record:
     """Cut those rows off."""
     pairs = zip(record.spans, held_back(record), strict=True)
     return record.take([range(span.start, held.start) for span, held in pairs])
+
+
+def _settling(span: range) -> int:
+    """Count the first rows of a run, which go to finding the state."""
+    return min(_SHORT, len(span) // 4)
 
 
 class Windows(NamedTuple):
@@ -85,10 +92,10 @@ class Trial:
 
     @classmethod
     def of(cls, record: Record) -> Trial:
-        """Lay out the windows. The first rows of a run go to finding the state."""
+        """Lay out the windows."""
         held = held_back(record)
         seen = [
-            range(span.start + min(_SHORT, len(span) // 4), later.start)
+            range(span.start + _settling(span), later.start)
             for span, later in zip(record.spans, held, strict=True)
         ]
         long = _LONG if record.u.size else _LONG_WITHOUT_INPUTS
@@ -97,17 +104,29 @@ class Trial:
 
     def run(self, posterior: Posterior, seed: int) -> Runs:
         """Run a model free over each window, from the state that the rows before it give."""
+        return self._run(posterior, self.windows, _PATHS, seed)
+
+    def band_width(self, posterior: Posterior, seed: int) -> float:
+        """Return the mean width of a band that holds whole runs. Paths that stray set it."""
+        spans = [span[_settling(span) :] for span in self.record.spans]
+        windows = Windows.over(self.record, spans, _BAND_STEPS if self.record.u.size else _SHORT)
+        (paths,) = self._run(posterior, [windows], _BAND_PATHS, seed)
+        sd = paths.std(axis=-1, keepdims=True)
+        farthest = np.abs((paths - paths.mean(axis=-1, keepdims=True)) / sd).max(axis=(0, 2))
+        return 2 * np.quantile(farthest, 1 - _FEW) * sd.mean()
+
+    def _run(self, posterior: Posterior, windows: list[Windows], n_paths: int, seed: int) -> Runs:
         filtered = run_filter(posterior.model, self.record)
         if filtered.loss == np.inf:
             raise np.linalg.LinAlgError("The filter broke down.")
         rng, runs = np.random.default_rng(seed), []
-        for rows, _ in self.windows:
+        for rows, _ in windows:
             steps, count = rows.shape
-            beliefs = np.tile(np.arange(count), _PATHS)
+            beliefs = np.tile(np.arange(count), n_paths)
             free = FreeRun(posterior, Start.at(filtered, rows[0]), beliefs, steps, rng, True)
             free.apply(0, self.record.u[rows[:, beliefs]].mT)
             paths = np.nan_to_num(free.outputs(0, steps) + free.sensor_noise, nan=_FARTHEST)
-            paths = paths.clip(-_FARTHEST, _FARTHEST).reshape(steps, -1, _PATHS, count)
+            paths = paths.clip(-_FARTHEST, _FARTHEST).reshape(steps, -1, n_paths, count)
             runs.append(np.moveaxis(paths, -1, 1))
         return runs
 
@@ -132,9 +151,3 @@ class Trial:
 def mixed(several: list[Runs]) -> Runs:
     """Pool the paths of several models."""
     return [np.concatenate(paths, axis=-1) for paths in zip(*several, strict=True)]
-
-
-def spread(runs: Runs) -> float:
-    """Return the mean width of the envelope of the long runs."""
-    held_back, _, seen, _ = (np.ptp(paths, axis=-1).mean() for paths in runs)
-    return HELD_BACK_SHARE * held_back + (1 - HELD_BACK_SHARE) * seen
