@@ -34,6 +34,8 @@ _VISITED_STATES = 64
 _VISITED_VARIANCE = 0.05
 _UNVISITED_VARIANCE = 9.0
 _NEGLIGIBLE_SHARE = 1e-6
+# The multiplications that one tanh, or one normal variate, is worth.
+_FUNCTION_COST = 25
 
 
 class Start(NamedTuple):
@@ -99,7 +101,10 @@ class Posterior:
     @property
     def cost(self) -> float:
         """Roughly the multiplications in one row of one trajectory."""
-        return 2 * len(self.root) + 12 * self.model.transition.n_steps
+        model = self.model
+        n_steps = model.transition.n_steps + model.sensor.n_steps
+        n_normals = model.n_states + len(model.sensor_variance)
+        return 2 * len(self.root) + _FUNCTION_COST * (n_steps + n_normals)
 
 
 def _laplace(fitted: Filtered, rng: np.random.Generator) -> tuple[Array, float]:
