@@ -187,8 +187,7 @@ def at_draws(values: Sequence[Value], index: Array, rng: np.random.Generator) ->
     """Compute values for a few draws together, with the draws first."""
     parameters = _parameters(values)
     tables = [parameter.table for parameter in parameters]
-    pieces = zip(*_pieces(Program(parameters, values), tables, index, rng), strict=True)
-    return [lanes_first(np.concatenate(parts, -1)) for parts in pieces]
+    return list(map(lanes_first, _joined(Program(parameters, values), tables, index, rng)))
 
 
 def _tabulate(values: Sequence[Value], n_draws: int) -> list[Array]:

@@ -105,10 +105,15 @@ def _step(
     return current, 10 * _FIRST_DAMPING, 0.0
 
 
-def _new_amplitudes(model: Model, curvature: Array) -> Model:
+def determined_shares(model: Model, curvature: Array) -> Array:
+    """Return the share of each weight's prior variance that the data remove."""
     prior = model.prior_precision
     variances = np.square(inverse_root(curvature + np.diag(prior))).sum(axis=1)
-    of_transition, of_sensor = model.split(1 - prior * variances)
+    return 1 - prior * variances
+
+
+def _new_amplitudes(model: Model, curvature: Array) -> Model:
+    of_transition, of_sensor = model.split(determined_shares(model, curvature))
     return model._replace(
         transition=_with_amplitudes(model.transition, of_transition),
         sensor=_with_amplitudes(model.sensor, of_sensor),

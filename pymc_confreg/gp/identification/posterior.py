@@ -10,6 +10,7 @@ from pymc_confreg.arrays import Array
 from pymc_confreg.compilation.variates import standard_normal
 from pymc_confreg.gp.identification.filtering import Filtered, run_filter
 from pymc_confreg.gp.identification.learning import (
+    determined_shares,
     improve_noise,
     inverse_root,
     residual_redundancy,
@@ -115,8 +116,7 @@ def _laplace(fitted: Filtered, rng: np.random.Generator) -> tuple[Array, float]:
     curvature = slopes.T @ slopes
     redundancy = residual_redundancy(fitted)
     precision = curvature / redundancy + np.diag(model.prior_precision)
-    variances = np.square(inverse_root(precision)).sum(axis=1)
-    freedom = (1 - model.prior_precision * variances).sum()
+    freedom = determined_shares(model, curvature / redundancy).sum()
     precision += stabilising_precision(model)
     normals = rng.normal(size=(len(precision), _TEST_DRAWS))
     for shift in _STATE_SHIFTS:
